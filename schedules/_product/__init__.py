@@ -1,0 +1,1 @@
+"""Recognising a matrix product, with whatever is fused around it, by its structure."""

@@ -1,0 +1,131 @@
+"""Reads a function as a list of stages, each of which defines one whole buffer."""
+
+from dataclasses import dataclass
+
+from tvm import ir, s_tir, tirx
+from tvm.tirx import Buffer, Expr, Stmt, Var
+
+from tirsched.schedules._blocks import index_var
+from tirsched.schedules._expr import cast, dtype_of, find, i64, same, simplify, static, substitute, widened
+
+
+class Declined(Exception):
+    """The function is not one that the rule understands; the message says why."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Declined(reason)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`buffer[index] = value` over `spatial`, summed over `reduce` if there is an `init`."""
+
+    buffer: Buffer
+    index: tuple[Expr, ...]
+    value: Expr
+    spatial: dict[Var, Expr]
+    reduce: dict[Var, Expr]
+    init: Expr | None
+    # Axes of an enclosing block that owns the buffer: it has one copy for each of their values.
+    private_to: tuple[Var, ...]
+
+    def at(self, index: list[Expr]) -> dict[Var, Expr]:
+        """The stage's axes at the element `index` of its buffer."""
+        pairs = zip(self.index, index, strict=True)
+        return {axis: widened(value) for axis, value in pairs if isinstance(axis, Var)}
+
+
+def read_stages(func: tirx.PrimFunc) -> list[Stage]:
+    require(isinstance(func.body, s_tir.SBlockRealize), "it has no root block")
+    reader = _Reader()
+    reader.visit(func.body, {}, {})
+    buffers = [stage.buffer for stage in reader.stages]
+    require(len(set(buffers)) == len(buffers), "a buffer is written twice")
+    return reader.stages
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.stages: list[Stage] = []
+        self.owners: dict[Buffer, tuple[Var, ...]] = {}
+
+    def visit(self, stmt: Stmt, axes: dict[Var, Expr], values: dict[Var, Expr]) -> None:
+        """`axes` holds the enclosing loops' extents, and `values` each iterator in their terms."""
+        if isinstance(stmt, tirx.SeqStmt):
+            for item in stmt.seq:
+                self.visit(item, axes, values)
+        elif isinstance(stmt, tirx.For):
+            self._loop(stmt, axes, values)
+        elif isinstance(stmt, s_tir.SBlockRealize):
+            self._block(stmt, axes, values)
+        else:
+            raise Declined(f"it has a {type(stmt).__name__} outside a block's store")
+
+    def _loop(self, loop: tirx.For, axes: dict[Var, Expr], values: dict[Var, Expr]) -> None:
+        # MLC-LLM binds its experts to blockIdx.y before any rule sees the function.
+        experts = loop.thread_binding is not None and loop.thread_binding.thread_tag == "blockIdx.y"
+        require(loop.kind == tirx.ForKind.SERIAL or experts, "it is already scheduled")
+        require(static(loop.min) == 0 and loop.step is None, "a loop does not count from 0 by 1")
+        require(not set(find(loop.extent, Var)) & set(values), "a loop is not rectangular")
+        require(not find(loop.extent, ir.TensorLoad), "a loop's extent is read from a tensor")
+        axis = index_var(loop.loop_var.name)
+        value = cast(dtype_of(loop.loop_var), axis)
+        self.visit(loop.body, axes | {axis: i64(loop.extent)}, values | {loop.loop_var: value})
+
+    def _block(
+        self, realize: s_tir.SBlockRealize, axes: dict[Var, Expr], values: dict[Var, Expr]
+    ) -> None:
+        block = realize.block
+        require(static(realize.predicate) == 1, "a block has a predicate")
+        require(not block.match_buffers, "a block has views of buffers")
+        values, summed = dict(values), []
+        for iterator, binding in zip(block.iter_vars, realize.iter_values, strict=True):
+            values[iterator.var] = cast(dtype_of(iterator.var), substitute(binding, values))
+            if iterator.iter_type == tirx.IterVar.CommReduce:
+                summed.append(simplify(widened(values[iterator.var])))
+        self.owners |= dict.fromkeys(block.alloc_buffers, tuple(axes))
+        if isinstance(block.body, tirx.BufferStore):
+            self.stages.append(self._stage(block, axes, values, summed))
+        else:
+            require(block.init is None and not summed, "a reduction is more than one store")
+            self.visit(block.body, axes, values)
+
+    def _stage(
+        self,
+        block: s_tir.SBlock,
+        axes: dict[Var, Expr],
+        values: dict[Var, Expr],
+        summed: list[Expr],
+    ) -> Stage:
+        store, init = block.body, block.init
+        require(all(isinstance(axis, Var) for axis in summed), "a reduction axis is split")
+        require((init is None) == (not summed), "a reduction has no initial value")
+        if init is not None:
+            require(isinstance(init, tirx.BufferStore), "a reduction starts with several stores")
+            same_place = init.buffer.same_as(store.buffer) and same(init.indices, store.indices)
+            require(same_place, "a reduction clears another element than it sums into")
+        private_to = self.owners.get(store.buffer, ())
+        reduce = {axis: axes[axis] for axis in summed}
+        spatial = {axis: extent for axis, extent in axes.items() if axis not in reduce}
+        index = tuple(simplify(widened(substitute(at, values))) for at in store.indices)
+        _require_whole(store.buffer, index, {a: e for a, e in spatial.items() if a not in private_to})
+        return Stage(
+            store.buffer,
+            index,
+            substitute(store.value, values),
+            spatial,
+            reduce,
+            None if init is None else init.value,
+            private_to,
+        )
+
+
+def _require_whole(buffer: Buffer, index: tuple[Expr, ...], axes: dict[Var, Expr]) -> None:
+    left = dict(axes)
+    for at, size in zip(index, buffer.shape, strict=True):
+        extent = i64(1) if static(at) == 0 else left.pop(at, None)
+        whole = extent is not None and static(simplify(extent - i64(size))) == 0
+        require(whole, "a block does not write its whole buffer")
+    require(all(static(e) == 1 for e in left.values()), "a block writes an element repeatedly")

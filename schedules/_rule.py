@@ -1,0 +1,163 @@
+"""What every rule shares: match a function, choose a configuration for each case, schedule."""
+
+import dataclasses
+import json
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from tvm import s_tir, tirx
+from tvm.s_tir import dlight
+from tvm.target import Target
+
+from tirsched.schedules import _blocks as blocks
+from tirsched.schedules._expr import simplify, static
+from tirsched.schedules._hardware import Gpu, gpu_for
+from tirsched.schedules._product.stages import Declined
+from tirsched.schedules._tiles.launch import DEPENDENT_LAUNCH
+
+CHOSEN = "tirsched.chosen"  # a scheduled function's attribute: what was chosen, and from where
+ConfigT = TypeVar("ConfigT")
+
+
+def encode(value: Any) -> str:
+    """A problem or configuration as logs hold it.
+
+    Fields at their default are left out, so that adding one changes no stored record.
+    """
+    fields = {
+        field.name: getattr(value, field.name)
+        for field in dataclasses.fields(value)
+        if getattr(value, field.name) != field.default
+    }
+    return json.dumps({"kind": value.kind, **fields}, sort_keys=True, separators=(",", ":"))
+
+
+class Case(ABC, Generic[ConfigT]):
+    """One kernel of a matched function, for one range of its symbolic length."""
+
+    config_types: ClassVar[Sequence[type]]
+    problem: Any  # a frozen description, which logs are looked up by
+    gpu: Gpu
+
+    @abstractmethod
+    def candidates(self) -> list[ConfigT]:
+        """The configurations worth trying, the default first."""
+
+    @abstractmethod
+    def fits(self, config: ConfigT) -> bool:
+        """Whether `config`, which may come from a log, is legal here."""
+
+    @abstractmethod
+    def schedule(self, config: ConfigT) -> s_tir.Schedule: ...
+
+    @abstractmethod
+    def explain(self, config: ConfigT) -> dict[str, str]: ...
+
+    def decode(self, text: str) -> ConfigT | None:
+        """The configuration that `encode` wrote, if it is legal here."""
+        try:
+            fields = json.loads(text)
+            config = {t.kind: t for t in self.config_types}[fields.pop("kind")](**fields)  # type: ignore[attr-defined]
+        except (ValueError, KeyError, TypeError, AttributeError):
+            return None
+        whole_numbers = all(isinstance(value, int) and value >= 0 for value in fields.values())
+        return config if whole_numbers and self.fits(config) else None
+
+
+class Branch(NamedTuple):
+    """The first branch whose condition holds is launched; if none does, nothing is."""
+
+    condition: tirx.Expr
+    case: Case[Any]
+
+
+class Stored(NamedTuple):
+    config: str
+    source: str
+
+
+# (encoded problem, architecture) to the stored configurations, the preferred first.
+Lookup = Callable[[str, int], Sequence[Stored]]
+
+
+def no_logs(problem: str, arch: int) -> Sequence[Stored]:
+    return ()
+
+
+def pinned(choices: Mapping[str, str]) -> Lookup:
+    return lambda problem, _: [Stored(choices[problem], "trace")] if problem in choices else []
+
+
+@dataclass(frozen=True)
+class Choice:
+    branch: Branch
+    config: Any
+    source: str
+
+
+class Rule(dlight.ScheduleRule):
+    def __init__(self, lookup: Lookup = no_logs) -> None:
+        self._lookup = lookup
+
+    def _match(self, func: tirx.PrimFunc, gpu: Gpu) -> list[Branch]:
+        """Raises `Declined` if the rule does not apply."""
+        raise NotImplementedError
+
+    def is_target_available(self, target: Target) -> bool:
+        return gpu_for(target) is not None
+
+    def apply(self, func: tirx.PrimFunc, target: Target, tunable: bool) -> s_tir.Schedule | None:
+        choices = choose([self], func, target)
+        return realise(func, choices) if choices else None
+
+
+def choose(rules: Sequence[Rule], func: tirx.PrimFunc, target: Target) -> list[Choice]:
+    """The first matching rule's choices; empty if all decline."""
+    gpu = gpu_for(target)
+    if gpu is None or not isinstance(func, tirx.PrimFunc):
+        return []
+    for rule in rules:
+        try:
+            return [_choose(branch, rule._lookup) for branch in rule._match(func, gpu)]
+        except Declined:
+            continue
+    return []
+
+
+def _choose(branch: Branch, lookup: Lookup) -> Choice:
+    case = branch.case
+    for stored in lookup(encode(case.problem), case.gpu.arch):
+        config = case.decode(stored.config)
+        if config is not None:
+            return Choice(branch, config, stored.source)
+        warnings.warn(f"{stored.source}: skipped, as {stored.config} does not apply", stacklevel=2)
+    candidates = case.candidates()
+    if not candidates:
+        raise Declined("no configuration fits the GPU")
+    return Choice(branch, candidates[0], "default")
+
+
+def realise(func: tirx.PrimFunc, choices: Sequence[Choice]) -> s_tir.Schedule:
+    """One function that holds every choice's kernel, and picks one on the host."""
+    bodies, buffers, untaken = [], [], tirx.const(True, "bool")
+    for choice in choices:
+        root = choice.branch.case.schedule(choice.config).mod["main"].body.block
+        buffers += root.alloc_buffers
+        bodies.append(_only_if(simplify(tirx.all(untaken, choice.branch.condition)), root.body))
+        untaken = tirx.all(untaken, tirx.Not(choice.branch.condition))
+    chosen = [f"{encode(c.branch.case.problem)} {encode(c.config)} {c.source}" for c in choices]
+    attributes: dict[str, Any] = {CHOSEN: chosen}
+    if choices[0].branch.case.gpu.hopper:
+        attributes |= DEPENDENT_LAUNCH
+    return s_tir.Schedule(blocks.with_body(func, blocks.sequence(bodies), buffers).with_attr(attributes))
+
+
+def _only_if(condition: tirx.Expr, body: tirx.Stmt) -> tirx.Stmt:
+    """A loop of one turn or none: TVM places no barrier under an `if`, even one on the host."""
+    if static(condition):
+        return body
+    turns = tirx.Select(condition, 1, 0)
+    return tirx.For(tirx.Var("taken", "int32"), 0, turns, tirx.ForKind.SERIAL, body)

@@ -1,0 +1,1 @@
+"""Parts from which hand-threaded kernels are composed."""

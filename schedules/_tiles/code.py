@@ -1,0 +1,131 @@
+"""Emits TensorIR statements from ordinary Python, so that parts can be functions and classes.
+
+Python loops unroll; `loop` and `when` stay in the kernel. Indices are int32 until they address
+a tensor. They are never unsigned, because TVM simplifies unsigned arithmetic as if it were signed.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from tvm import ir, tirx
+from tvm.script import tirx as T
+from tvm.tirx import Buffer, Expr, Stmt, Var
+
+from tirsched.schedules._blocks import sequence
+from tirsched.schedules._expr import cast, dtype_of, i32, static
+
+Value = Expr | int
+_current: ContextVar[list[Stmt]] = ContextVar("statements")
+
+
+@contextmanager
+def recording() -> Iterator[list[Stmt]]:
+    """Collects what is emitted inside."""
+    statements: list[Stmt] = []
+    token = _current.set(statements)
+    try:
+        yield statements
+    finally:
+        _current.reset(token)
+
+
+def emit(item: Stmt | Expr) -> None:
+    _current.get().append(item if isinstance(item, Stmt) else tirx.Evaluate(item))
+
+
+@contextmanager
+def nested(wrap: Callable[[Stmt], Stmt]) -> Iterator[None]:
+    with recording() as body:
+        yield
+    emit(wrap(sequence(body)))
+
+
+def when(condition: Expr | bool) -> AbstractContextManager[None]:
+    known = static(condition)
+    if known is None:
+        # `tensorize` widens the arithmetic in a condition to 64 bits, but not in a stored value.
+        holds = variable("holds", condition)
+        return nested(lambda body: tirx.IfThenElse(holds, body, None))
+    return nested(lambda body: body if known else tirx.Evaluate(0))
+
+
+def otherwise() -> AbstractContextManager[None]:
+    """The `else` of the `when` just closed, whose condition must not be a constant."""
+    branch = _current.get().pop()
+    return nested(lambda body: tirx.IfThenElse(branch.condition, branch.then_case, body))
+
+
+@contextmanager
+def loop(count: Value, name: str, unroll: bool = True) -> Iterator[Expr]:
+    """`unroll=False` also stops the CUDA compiler from unrolling."""
+    counter = Var(name, "int32")
+    notes = {} if unroll else {"disable_unroll": True}
+    kind = tirx.ForKind.SERIAL
+    with nested(lambda body: tirx.For(counter, i32(0), i32(count), kind, body, None, notes)):
+        yield variable(name, counter)
+
+
+def repeat_while(condition: Expr) -> AbstractContextManager[None]:
+    return nested(lambda body: tirx.While(condition, body))
+
+
+def attribute(key: str, value: Value, node: Any = 0) -> AbstractContextManager[None]:
+    return nested(lambda body: tirx.AttrStmt(node, key, value, body))
+
+
+def allocate(name: str, count: int, dtype: str, scope: str, alignment: int = -1) -> Buffer:
+    buffer = tirx.decl_buffer(
+        (count,), dtype, name, scope=scope, data_alignment=alignment, layout=None
+    )
+    emit(tirx.AllocBuffer(buffer))
+    return buffer
+
+
+def registers(name: str, count: int, dtype: str = "uint32", fill: Any = None) -> list[Expr]:
+    buffer = allocate(name, count, dtype, "local")
+    elements = [buffer[index] for index in range(count)]
+    if fill is not None:
+        for element in elements:
+            assign(element, fill)
+    return elements
+
+
+def variable(name: str, value: Value, dtype: str | None = None) -> Expr:
+    """A register that holds `value` as of now, and that `assign` may change."""
+    dtype = dtype or ("int32" if isinstance(value, int) else dtype_of(value))
+    return registers(name, 1, dtype, value)[0]
+
+
+def assign(register: ir.TensorLoad, value: Value | float) -> None:
+    dtype = dtype_of(register)
+    value = tirx.const(value, dtype) if isinstance(value, float) else cast(dtype, value)
+    emit(tirx.BufferStore(register.source, value, register.indices))
+
+
+def divide(value: Value, divisor: Value) -> tuple[Expr, Expr]:
+    """Quotient and remainder of non-negative values, without the fix-ups that floor division needs."""
+    value, divisor = i32(value), i32(divisor)
+    if static(divisor) == 1:
+        return value, i32(0)
+    quotient = variable("quotient", tirx.truncdiv(value, divisor))
+    return quotient, variable("remainder", value - quotient * divisor)
+
+
+@functools.cache
+def _instruction(name: str) -> Callable[..., Expr]:
+    return T.ptx[name]
+
+
+def ptx(name: str, *operands: Any, **options: Any) -> None:
+    """One instruction, destinations first."""
+    emit(_instruction(name)(*operands, **options))
+
+
+def computed(name: str, dtype: str, *operands: Any) -> Expr:
+    """The result of an instruction with one destination."""
+    (result,) = registers(name.split(".")[0] + "_result", 1, dtype)
+    ptx(name, result, *operands)
+    return result

@@ -1,0 +1,54 @@
+"""Arithmetic on pairs of 16-bit floats that share a 32-bit register."""
+
+import numpy as np
+from tvm import tirx
+from tvm.tirx import Expr
+
+from tirsched.schedules._expr import cast, u32
+from tirsched.schedules._tiles import code
+
+PTX_TYPE = {"float16": "f16", "bfloat16": "bf16"}
+_AND_OR = 0xEA  # lop3's truth table for (a & b) | c
+
+
+def constant(dtype: str, value: float) -> Expr:
+    """`value`, which the type must hold exactly, in both halves."""
+    if dtype == "float16":
+        return u32(int(np.float16(value).view(np.uint16)) * 0x10001)
+    return u32((int(np.float32(value).view(np.uint32)) >> 16) * 0x10001)
+
+
+def unpack(dtype: str, word: Expr, half: Expr | int) -> Expr:
+    """The low (0) or high (1) half of `word`."""
+    return tirx.reinterpret(dtype, cast("uint16", word >> u32(half * 16)))
+
+
+def pack(dtype: str, low: Expr, high: Expr) -> Expr:
+    """Two float32 values, rounded."""
+    return code.computed(f"cvt.rn.{PTX_TYPE[dtype]}x2.f32", "uint32", high, low)
+
+
+def fma(dtype: str, a: Expr, b: Expr, c: Expr) -> Expr:
+    return code.computed(f"fma.rn.{PTX_TYPE[dtype]}x2", "uint32", a, b, c)
+
+
+def permute(a: Expr, b: Expr, selector: int) -> Expr:
+    return code.computed("prmt.b32", "uint32", a, b, u32(selector))
+
+
+def nibble_pairs(dtype: str, word: Expr, zero: int) -> list[Expr]:
+    """`nibble - zero`, exactly, for the nibbles (0,4), (1,5), (2,6) and (3,7) of `word`.
+
+    A nibble placed in the mantissa of a power of two is that power plus the nibble, so no
+    conversion is needed. float16's mantissa has room for two positions, which saves shifts.
+    """
+    power, positions = (1024.0, 2) if dtype == "float16" else (128.0, 1)
+    pairs = []
+    for nibble in range(4):
+        position = nibble % positions
+        shifted, weight = word >> u32((nibble - position) * 4), 16.0**-position
+        mask = u32(0x000F000F << 4 * position)
+        raised = code.computed("lop3.b32", "uint32", shifted, mask, constant(dtype, power), _AND_OR)
+        offset = constant(dtype, -(power * weight + zero))
+        pairs.append(fma(dtype, raised, constant(dtype, weight), offset))
+    return pairs

@@ -1,0 +1,90 @@
+"""A kernel's launch: its threads, its shared memory, and its order after the previous kernel."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from tvm import ir, tirx
+from tvm.script import tirx as T
+from tvm.tirx import Buffer, Expr
+
+from tirsched.schedules._expr import cast, i32, u32
+from tirsched.schedules._hardware import WARP, Gpu, round_up
+from tirsched.schedules._tiles import code
+from tirsched.schedules._tiles.code import Value
+
+DEPENDENT_LAUNCH = {"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]}
+
+
+@dataclass
+class Cta:
+    gpu: Gpu
+    index: Expr
+    thread: Expr
+    threads: int
+    shared_base: Expr
+    shared_size: int
+    shared_used: int = 0
+
+    @property
+    def lane(self) -> Expr:
+        return self.thread % WARP
+
+    @property
+    def warp(self) -> Expr:
+        return self.thread // WARP
+
+    def shared(self, size: int, alignment: int = 16) -> Expr:
+        """The address of `size` fresh bytes of shared memory."""
+        offset = round_up(self.shared_used, alignment)
+        self.shared_used = offset + size
+        assert self.shared_used <= self.shared_size, "the model and the kernel disagree"
+        return self.shared_base + offset
+
+    def sync(self) -> None:
+        code.ptx("bar.sync", u32(0))
+
+
+@contextmanager
+def kernel(
+    gpu: Gpu, ctas: Value, threads: int, shared: int, ctas_per_sm: int = 1, cluster: int = 1
+) -> Iterator[Cta]:
+    """Device code. `ctas_per_sm` is a promise to the compiler, which caps the registers."""
+    with ExitStack() as scopes:
+        if cluster > 1:
+            _launch_axis(scopes, "clusterCtaIdx.x", cluster)
+        index = _launch_axis(scopes, "blockIdx.x", ctas)
+        thread = _launch_axis(scopes, "threadIdx.x", threads)
+        scopes.enter_context(code.attribute("tirx.launch_bounds_min_blocks_per_sm", ctas_per_sm))
+        # TVM would otherwise add barriers of its own, which deadlock among warp roles.
+        scopes.enter_context(code.attribute("hand_threaded", 1))
+        arena = code.allocate("arena", max(shared, 16), "uint8", "shared.dyn", 1024)
+        base = code.variable("shared", i32(T.cuda.cvta_generic_to_shared(tirx.address_of(arena[0]))))
+        index, thread = code.variable("cta", i32(index)), code.variable("thread", i32(thread))
+        yield Cta(gpu, index, thread, threads, base, shared)
+
+
+def _launch_axis(scopes: ExitStack, tag: str, extent: Value) -> Expr:
+    size = cast("int64", extent)
+    axis = tirx.IterVar(
+        ir.Range.from_min_extent(cast("int64", 0), size),
+        tirx.Var(tag.replace(".", "_"), "int64"),
+        tirx.IterVar.ThreadIndex,
+        tag,
+    )
+    scopes.enter_context(code.attribute("thread_extent", size, axis))
+    return axis.var
+
+
+def await_previous_kernel(gpu: Gpu, plainly_read: Iterable[Buffer]) -> None:
+    """On Hopper a kernel starts early, and must pass this point before it touches a tensor.
+
+    `plainly_read` lists the inputs that are read by ordinary loads. The compiler takes those for
+    constant and may move them above the wait, unless their address has escaped into a prefetch.
+    """
+    if not gpu.hopper:
+        return
+    for source in plainly_read:
+        code.ptx("prefetch.global.L2", tirx.address_of(source[(0,) * len(source.shape)]))
+    code.ptx("griddepcontrol.wait")
+    code.ptx("griddepcontrol.launch_dependents")

@@ -1,0 +1,13 @@
+import pytest
+
+import tirsched
+from tirsched._targets import present_gpu
+
+tirsched.use_pip_cuda()
+
+
+def pytest_collection_modifyitems(items):
+    if present_gpu() is None:
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, and none was found"))

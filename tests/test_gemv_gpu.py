@@ -1,0 +1,117 @@
+import random
+
+import pytest
+import torch
+from support import H100, both_targets, check_on_gpu, gpu_kernel, guarded, planned
+
+from tirsched import tir_kernels
+from tirsched._measure.dlight_peer import expert_bound_gemv
+from tirsched._measure.subject import Checker
+from tirsched._measure.subjects import subject_for
+from tirsched._workload import parse_workload
+from tirsched.schedules._gemv.problem import Lanes
+
+pytestmark = pytest.mark.gpu
+
+
+@both_targets
+@pytest.mark.parametrize(
+    "workload",
+    [
+        "gemv:n=4096,k=4096",
+        "gemv:n=8,k=8",
+        "gemv:n=1,k=1",
+        "gemv:n=4097,k=4097,dtype=bfloat16",
+        "gemv:n=8,k=65536,m=2",
+        "gemv:n=4097,k=4104,m=7",
+        "gemv:n=4096,k=4097,m=3,layout=kn,dtype=bfloat16",
+        "gemv:n=4097,k=100,layout=kn",
+        "gemv_q4:n=4097,k=4128",
+        "gemv_q4:n=8,k=64,m=8,group=64,dtype=bfloat16",
+        "gemv_q4:n=1000,k=11008,m=5,group=128,dtype=bfloat16",
+        "moe_gemv:experts=4,top_k=3,n=513,k=1022,x_rows=3",
+        "moe_gemv_q4:experts=8,top_k=2,n=2048,k=4096",
+    ],
+)
+def test_default_schedule(workload, target):
+    check_on_gpu(workload, target)
+
+
+@both_targets
+@pytest.mark.parametrize("rows, lanes", [(16, 32), (4, 64)])
+@pytest.mark.parametrize("shape", ["n=2048,k=4096", "n=4096,k=2048"])
+@pytest.mark.parametrize("kernel", ["gemv:", "moe_gemv_q4:experts=8,top_k=2,"])
+def test_one_warp_and_two_along_the_sum(kernel, shape, rows, lanes, target):
+    check_on_gpu(kernel + shape, target, Lanes(rows, lanes, repeat=1, unroll=2, prefetch=0))
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_random_shapes_and_candidates(seed):
+    draw = random.Random(seed)
+    sizes = f"n={draw.choice([1, 2, 8]) * draw.randint(1, 300)},m={draw.randint(1, 8)}"
+    depth = draw.choice([1, 2, 4, 8, 8]) * draw.randint(1, 700)
+    text = draw.choice(
+        [f"gemv:k={depth}", f"gemv:k={depth},layout=kn", f"gemv_q4:k={32 * draw.randint(1, 200)}"]
+    )
+    text += f",{sizes},dtype={draw.choice(['float16', 'bfloat16'])}"
+    case = planned(parse_workload(text).func()).choices[0].branch.case
+    check_on_gpu(text, H100, draw.choice(case.candidates()[:100]))
+
+
+@both_targets
+@pytest.mark.parametrize("text", ["gemv:n=520,k=1032", "gemv:n=520,k=99,layout=kn", "gemv_q4:n=77,k=512"])
+def test_one_build_serves_every_row_count(text, target):
+    kernel = gpu_kernel(parse_workload(text).func(symbolic=True), target)
+    subject = subject_for(parse_workload(text))
+    for m in (1, 2, 3, 4, 5, 8, 9, 100):
+        subject.arguments["m"] = m
+        Checker(subject).check(guarded(kernel))
+    subject.arguments["m"] = 0
+    kernel(*subject.inputs(), torch.empty(0, subject.arguments["n"], dtype=torch.half, device="cuda"))
+    torch.cuda.synchronize()
+
+
+@both_targets
+@pytest.mark.parametrize("bound_form", [False, True])
+@pytest.mark.parametrize("kernel", ["moe_gemv", "moe_gemv_q4"])
+def test_an_expert_id_out_of_range_gives_zeros(kernel, bound_form, target):
+    workload = parse_workload(f"{kernel}:experts=3,top_k=6,n=200,k=256,x_rows=6")
+    subject = subject_for(workload)
+    *tensors, ids = subject.inputs()
+    ids[0] = torch.tensor([2, -1, 3, 2**31 - 1, -(2**31), 0])
+    checker = Checker(subject, [*tensors, ids])
+    assert not checker.exact[0][1:5].any() and checker.exact[0][[0, 5]].any(dim=1).all()
+    func = expert_bound_gemv(workload.arguments) if bound_form else workload.func()
+    checker.check(guarded(gpu_kernel(func, target)))
+
+
+@pytest.mark.parametrize("config", [None, Lanes(1, 128, 2, 2, 1)])
+def test_weights_past_two_to_the_31_elements(config):
+    n, k = 2**18 + 64, 2**13
+    w = torch.zeros(n, k, dtype=torch.half, device="cuda")
+    w[-64:].normal_()
+    x, out = torch.randn(1, k, device="cuda").half(), w.new_full((1, n), torch.nan)
+    gpu_kernel(tir_kernels.gemv(n=n, k=k), H100, config)(x, w, out)
+    assert not out[:, :-64].any()
+    torch.testing.assert_close(out[:, -64:], (x.double() @ w[-64:].double().T).half())
+
+
+@pytest.mark.parametrize("text", ["gemv:n=2048,k=2048", "gemv:n=2048,k=2048,m=8", "gemv_q4:n=2048,k=2048"])
+def test_a_chain_of_early_launches_sees_each_earlier_result(text):
+    workload = parse_workload(text)
+    kernel, (x, *weights) = gpu_kernel(workload.func()), subject_for(workload).inputs()
+
+    def chain(wait):
+        a, b = x.clone(), torch.empty_like(x)
+        for _ in range(12):
+            kernel(a, *weights, b)
+            wait()
+            a, b = b, a
+        return a
+
+    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = chain(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(result, expected) and expected.isfinite().all()

@@ -1,0 +1,6 @@
+"""Plain TensorIR kernels: what to compute, with no threads. Each also runs on a CPU."""
+
+from tirsched.tir_kernels._gemv import gemv, gemv_q4, moe_gemv, moe_gemv_q4
+from tirsched.tir_kernels._quantize import quantize_q4
+
+__all__ = ["gemv", "gemv_q4", "moe_gemv", "moe_gemv_q4", "quantize_q4"]

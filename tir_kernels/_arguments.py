@@ -1,0 +1,31 @@
+"""Checks and conversions that every kernel's arguments share."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+from tvm import te, tirx
+
+HALF_DTYPES = ("float16", "bfloat16")
+MAX_SIZE = 2**31 - 1
+
+
+def size(name: str, value: object, limit: int = MAX_SIZE) -> tirx.IntImm:
+    """A static extent. It is int64 because TVM's int32 offsets overflow silently."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= limit:
+        raise ValueError(f"{name} must be an integer from 1 to {limit}, got {value!r}")
+    return tirx.IntImm("int64", int(value))
+
+
+def length(name: str, value: object, limit: int = MAX_SIZE) -> tirx.Expr:
+    """An extent that `None` leaves symbolic."""
+    return tirx.Var(name, "int64") if value is None else size(name, value, limit)
+
+
+def one_of(name: str, value: object, options: Sequence[object]) -> None:
+    if value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(str, options))}, got {value!r}")
+
+
+def rounded(tensor: te.Tensor, dtype: str) -> te.Tensor:
+    """The output stage: a float32 result rounded once."""
+    return te.compute(tensor.shape, lambda *index: tensor(*index).astype(dtype), name="out")

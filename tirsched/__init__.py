@@ -1,0 +1,8 @@
+"""Fast TensorIR kernels, schedule rules and tuning logs for Apache TVM on H100 and A100."""
+
+from tirsched._pipeline import pipeline
+from tirsched._toolchain import use_pip_cuda
+from tirsched._tuning.session import tune
+
+__all__ = ["pipeline", "tune", "use_pip_cuda"]
+__version__ = "0.1.0"

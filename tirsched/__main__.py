@@ -1,0 +1,5 @@
+import sys
+
+from tirsched._cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Tuning logs: a stock MetaSchedule `JSONDatabase` folder, plus a manifest."""

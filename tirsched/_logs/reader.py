@@ -1,0 +1,83 @@
+"""Finds the fastest stored configuration of a problem. Only JSON is parsed; no trace is run."""
+
+import functools
+import json
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tirsched._logs.folder import (
+    FAILED_SECONDS,
+    RECORDS,
+    PathLike,
+    numbered_lines,
+    read_manifest,
+    shipped_folders,
+)
+from tirsched.schedules._hardware import arch_number
+from tirsched.schedules._rule import Lookup, Stored
+from tirsched.schedules._space import CHOICES
+
+
+class Record(NamedTuple):
+    problem: str
+    arch: int
+    config: str
+    seconds: float
+    line: int
+
+
+def read_records(folder: Path) -> list[Record]:
+    """Every trial of ours, failed ones too."""
+    read_manifest(folder)
+    path, records = folder / RECORDS, []
+    for number, line in numbered_lines(path):
+        try:
+            records += _parse(line, number)
+        except (ValueError, TypeError, KeyError, IndexError, AttributeError) as error:
+            warnings.warn(f"{path}:{number}: skipped a damaged record ({error})", stacklevel=2)
+    return records
+
+
+def _parse(line: bytes, number: int) -> Iterator[Record]:
+    _, ((instructions, _), times, target, _) = json.loads(line)
+    for kind, inputs, attributes, _ in instructions:
+        if kind == "Annotate" and attributes == [CHOICES]:
+            seconds = sum(times) / len(times) if times else FAILED_SECONDS
+            # A trace wraps a string in quotes, to tell it from the name of a variable.
+            for problem, config in json.loads(inputs[1][1:-1]).items():
+                yield Record(problem, arch_number(target["arch"]), config, seconds, number)
+
+
+class _Index:
+    def __init__(self, folder: Path, label: str) -> None:
+        self.label = label
+        self.fastest_first: dict[tuple[str, int], list[Record]] = defaultdict(list)
+        for record in sorted(read_records(folder), key=lambda record: record.seconds):
+            if record.seconds < FAILED_SECONDS:
+                self.fastest_first[record.problem, record.arch].append(record)
+
+    def find(self, problem: str, arch: int) -> list[Stored]:
+        records = self.fastest_first.get((problem, arch), [])
+        return [Stored(record.config, f"{self.label}, line {record.line}") for record in records]
+
+
+@functools.cache
+def _shipped() -> list[_Index]:
+    return [_Index(folder, f"shipped {folder.name} log") for folder in shipped_folders()]
+
+
+def lookup_in(logs: PathLike | None) -> Lookup:
+    """The user's logs, then the shipped ones."""
+    indexes = _shipped()
+    if logs is not None:
+        if not (Path(logs) / RECORDS).is_file():
+            raise FileNotFoundError(f"logs: {logs} is not a tuning-log folder: it has no {RECORDS}")
+        indexes = [_Index(Path(logs), str(Path(logs) / RECORDS)), *indexes]
+
+    def lookup(problem: str, arch: int) -> Sequence[Stored]:
+        return [stored for index in indexes for stored in index.find(problem, arch)]
+
+    return lookup

@@ -1,0 +1,61 @@
+"""Appends trials to a log folder. Stored lines are never rewritten."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tvm.s_tir import meta_schedule as ms
+
+from tirsched._logs.folder import MANIFEST, RECORDS, WORKLOADS, numbered_lines, read_manifest
+
+
+class LogWriter:
+    """Writes the lines that `JSONDatabase` would, which cannot open a folder with one bad line."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._workloads = [line.strip() for _, line in numbered_lines(folder / WORKLOADS)]
+
+    def note_run(self, run: dict[str, str]) -> None:
+        manifest = read_manifest(self.folder)
+        if run not in manifest["runs"]:
+            manifest["runs"].append(run)
+            draft = self.folder / f"{MANIFEST}.new"
+            draft.write_text(json.dumps(manifest, indent=2) + "\n")
+            draft.replace(self.folder / MANIFEST)
+
+    def add(self, record: ms.database.TuningRecord) -> None:
+        workload = _compact(record.workload.as_json())
+        if workload not in self._workloads:
+            self._append(WORKLOADS, workload)
+            self._workloads.append(workload)
+        self._append(RECORDS, _compact([self._workloads.index(workload), record.as_json()]))
+
+    def _append(self, name: str, line: bytes) -> None:
+        with (self.folder / name).open("a+b") as file:
+            # A killed run may have left half a line, which must not swallow this one.
+            file.seek(max(file.tell() - 1, 0))
+            unfinished = file.read(1) not in (b"", b"\n")
+            file.write(b"\n" * unfinished + line + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _compact(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[LogWriter]:
+    """One writer at a time: records point at workloads by line number."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / WORKLOADS).touch()
+    with (folder / RECORDS).open("ab") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RuntimeError(f"logs: another tuner is writing to {folder}") from None
+        yield LogWriter(folder)

@@ -1,0 +1,17 @@
+"""Each kernel's `Subject`."""
+
+from tirsched._measure.gemv import Gemv, MoeGemv
+from tirsched._measure.subject import Subject
+from tirsched._workload import Workload
+
+_SUBJECTS: dict[str, type[Subject]] = {
+    "gemv": Gemv,
+    "gemv_q4": Gemv,
+    "moe_gemv": MoeGemv,
+    "moe_gemv_q4": MoeGemv,
+}
+
+
+def subject_for(workload: Workload, device: str = "cuda") -> Subject:
+    workload.require_sizes()
+    return _SUBJECTS[workload.kernel](workload.arguments, device)

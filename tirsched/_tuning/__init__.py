@@ -1,0 +1,1 @@
+"""The tuner: MetaSchedule's builder, runner and records around the rules' candidates."""

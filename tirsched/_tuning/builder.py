@@ -1,0 +1,59 @@
+"""A MetaSchedule builder whose workers import TVM once, and build in parallel."""
+
+import queue
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import tvm
+import tvm_ffi
+from tvm.ir.utils import derived_object
+from tvm.s_tir.meta_schedule.builder import BuilderInput, BuilderResult, PyBuilder
+from tvm.target import Target
+
+from tirsched._toolchain import compile_source
+from tirsched._tuning.worker import TaskFailed, Worker
+from tirsched.schedules._space import lower
+
+_BUILD_SECONDS = 180
+
+
+@derived_object
+class Builder(PyBuilder):
+    """Builds for `arch`, the measuring GPU's, which the target need not name."""
+
+    def __init__(self, workers: list[Worker], folder: Path, arch: int) -> None:
+        self.workers, self.folder, self.arch = workers, folder, arch
+
+    def build(self, build_inputs: list[BuilderInput]) -> list[BuilderResult]:
+        idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self.workers:
+            idle.put(worker)
+
+        def build_one(item: BuilderInput) -> BuilderResult:
+            path, worker = str(Path(tempfile.mkdtemp(dir=self.folder)) / "kernel.so"), idle.get()
+            try:
+                worker.call(_BUILD_SECONDS, _build, item.mod, item.target, self.arch, path)
+                return BuilderResult(path, None)
+            except TaskFailed as error:
+                return BuilderResult(None, str(error))
+            finally:
+                idle.put(worker)
+
+        threads = ThreadPoolExecutor(len(self.workers))
+        try:
+            return list(threads.map(build_one, build_inputs))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _build(mod: tvm.IRModule, target: Target, arch: int, path: str) -> None:
+    def compile_checked(source: str) -> bytearray:
+        compiled = compile_source(source, arch)
+        if compiled.fault:
+            raise RuntimeError(f"rejected: {compiled.fault}")
+        return bytearray(compiled.cubin)
+
+    # This is TVM's hook for a CUDA compiler, and the process is ours alone.
+    tvm_ffi.register_global_func("tvm_callback_cuda_compile", compile_checked, override=True)
+    tvm.compile(lower(target)(mod), target).export_library(path)

@@ -1,0 +1,1 @@
+"""MetaSchedule records for each GPU."""
