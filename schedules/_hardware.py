@@ -29,7 +29,7 @@ class Gpu:
     threads_per_sm: int
     max_ctas_per_sm: int
     bytes_per_us: float
-    flops_per_us: float  # dense 16-bit tensor-core rate
+    flops_per_cycle: int  # of one SM's tensor cores, on dense 16-bit operands
 
     @property
     def hopper(self) -> bool:
@@ -39,6 +39,14 @@ class Gpu:
     @property
     def shared_per_cta(self) -> int:
         return self.shared_per_sm - RESERVED_SHARED
+
+    def clusters(self, size: int) -> int:
+        """How many run at once with one CTA to an SM.
+
+        A cluster lies within one GPC. SMs come in pairs, but an H100's GPCs differ in size, and
+        larger clusters strand about one SM in eleven.
+        """
+        return (self.sms if size <= 2 else self.sms * 10 // 11) // size
 
     def ctas_per_sm(self, threads: int, registers: int, shared: int) -> int:
         """How many CTAs are resident together; 0 if one does not fit."""
@@ -63,6 +71,7 @@ class Occupancy:
     threads: int
     registers: int
     shared: int
+    cluster: int = 1
 
     @property
     def ctas_per_sm(self) -> int:
@@ -70,7 +79,7 @@ class Occupancy:
 
     @property
     def slots(self) -> int:
-        return self.ctas_per_sm * self.gpu.sms
+        return self.ctas_per_sm * self.gpu.clusters(self.cluster) * self.cluster
 
     @property
     def waves(self) -> int:
@@ -90,10 +99,10 @@ class Occupancy:
         }
 
 
-H100 = Gpu(90, 132, 228 * 1024, 2048, 32, 3.35e6, 989e6)
-A100 = Gpu(80, 108, 164 * 1024, 2048, 32, 2.04e6, 312e6)
+H100 = Gpu(90, 132, 228 * 1024, 2048, 32, 3.35e6, 4096)
+A100 = Gpu(80, 108, 164 * 1024, 2048, 32, 2.04e6, 2048)
 # The limits of sm_86 and sm_89, which every other GPU since Ampere also meets.
-_SMALLEST = Gpu(86, 82, 100 * 1024, 1536, 16, 0.94e6, 71e6)
+_SMALLEST = Gpu(86, 82, 100 * 1024, 1536, 16, 0.94e6, 512)
 
 
 def arch_number(arch: str) -> int:

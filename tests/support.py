@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import tvm
+from emulator import emulated
 from tvm.support import nvcc
 
 from tirsched._measure.subject import Checker
@@ -17,24 +19,30 @@ from tirsched._plan import Plan, cuda_source, plan
 from tirsched._targets import present_arch, target_for
 from tirsched._toolchain import compile_source
 from tirsched._workload import parse_workload
-from tirsched.schedules._rule import Choice, no_logs
+from tirsched.schedules._rule import no_logs
 
 ROOT = Path(__file__).parents[1]
 H100, A100 = target_for("h100"), target_for("a100")
 both_targets = pytest.mark.parametrize("target", [H100, A100], ids=["h100", "a100"])
+both_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-def planned(func, target=H100, config=None):
-    """The rules' plan for `func`, with `config` wherever it is legal."""
-    chosen = plan(func, target, no_logs)
-    if config is None:
-        return chosen
-    assert any(choice.branch.case.fits(config) for choice in chosen.choices)
-    choices = [
-        Choice(choice.branch, config, "test") if choice.branch.case.fits(config) else choice
-        for choice in chosen.choices
-    ]
-    return Plan(func, target, choices)
+def planned(func, target=H100, config=None, few_sms=False):
+    """The rules' plan for `func`, with `config` wherever it is legal.
+
+    `few_sms` then shrinks the GPU, so that a small problem still gives each CTA several tiles.
+    """
+    choices = plan(func, target, no_logs).choices
+    legal = [type(config) in c.branch.case.config_types and c.branch.case.fits(config) for c in choices]
+    assert config is None or any(legal)
+    choices = [replace(c, config=config) if fits else c for c, fits in zip(choices, legal, strict=True)]
+    return Plan(func, target, [_with_few_sms(c) for c in choices] if few_sms else choices)
+
+
+def _with_few_sms(choice):
+    case = choice.branch.case
+    gpu = replace(case.gpu, sms=max(2, getattr(choice.config, "cluster", 1) * 11 // 10 + 1))
+    return replace(choice, branch=choice.branch._replace(case=replace(case, gpu=gpu)))
 
 
 def source_of(chosen):
@@ -52,10 +60,17 @@ def nvcc_ptx(chosen):
         return nvcc.compile_cuda(source_of(chosen), "ptx", compiler="nvcc").decode()
 
 
-def gpu_kernel(func, target=H100, config=None):
+def kernel_on(device, func, target=H100, config=None):
+    """The scheduled `func` on "cuda", or emulated on "cpu"."""
+    if device == "cpu":
+        return emulated(planned(func, target, config, few_sms=True).scheduled, target)
     if target is H100 and present_arch() != 90:
         pytest.skip("the Hopper form needs an sm_90 GPU")
     return planned(func, target, config).build().mod["main"]
+
+
+def gpu_kernel(func, target=H100, config=None):
+    return kernel_on("cuda", func, target, config)
 
 
 def guarded(call, outputs=1):
@@ -73,11 +88,15 @@ def guarded(call, outputs=1):
     return run
 
 
-def check_on_gpu(text, target=H100, config=None, symbolic=False):
+def check(device, text, target=H100, config=None, symbolic=False):
     workload = parse_workload(text)
-    checker = Checker(subject_for(workload))
-    kernel = gpu_kernel(workload.func(symbolic), target, config)
-    checker.check(guarded(kernel, len(checker.exact)))
+    checker = Checker(subject_for(workload, device))
+    kernel = kernel_on(device, workload.func(symbolic), target, config)
+    checker.check(guarded(kernel, len(checker.exact)), rerun=device == "cuda")
+
+
+def check_on_gpu(text, target=H100, config=None, symbolic=False):
+    check("cuda", text, target, config, symbolic)
 
 
 def check_on_cpu(text, symbolic=False):

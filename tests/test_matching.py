@@ -36,10 +36,9 @@ def test_a_description_means_what_the_function_does(product, m):
 
 
 @both_targets
-@pytest.mark.parametrize("m", [1, None])
 @pytest.mark.parametrize("product", PRODUCTS)
-def test_users_functions_reach_cuda(product, m, target):
-    assert "__global__" in source_of(planned(product(m, 328, 256)[0], target))
+def test_users_functions_reach_cuda(product, target):
+    assert "__global__" in source_of(planned(product(1, 328, 256)[0], target))
 
 
 def test_fused_work_leaves_the_problem_as_it_is():

@@ -1,12 +1,14 @@
 """Checks and conversions that every kernel's arguments share."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 
 from tvm import te, tirx
 
 HALF_DTYPES = ("float16", "bfloat16")
-MAX_SIZE = 2**31 - 1
+MAX_SIZE = 2**30  # leaves kernels room to round an int32 index up to a tile
+IDENTITY = "tirsched.kernel"
 
 
 def size(name: str, value: object, limit: int = MAX_SIZE) -> tirx.IntImm:
@@ -24,6 +26,11 @@ def length(name: str, value: object, limit: int = MAX_SIZE) -> tirx.Expr:
 def one_of(name: str, value: object, options: Sequence[object]) -> None:
     if value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(str, options))}, got {value!r}")
+
+
+def identified(func: tirx.PrimFunc, kernel: str, arguments: Mapping[str, object]) -> tirx.PrimFunc:
+    """Notes how `func` was made, for the rules that do not match by structure."""
+    return func.with_attr(IDENTITY, f"{kernel} {json.dumps(arguments, default=lambda v: v.item())}")
 
 
 def rounded(tensor: te.Tensor, dtype: str) -> te.Tensor:

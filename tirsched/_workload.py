@@ -26,8 +26,8 @@ class Workload:
         return getattr(tir_kernels, self.kernel)(**self.arguments | lengths)
 
     def require_sizes(self) -> None:
-        for name in self._lengths:
-            if self.arguments[name] is None:
+        for name in (*self._lengths, "batch"):
+            if self.arguments.get(name, 1) is None:
                 raise ValueError(f"{self.text}: {name} needs a value here, to make inputs with")
 
     @property

@@ -56,11 +56,11 @@ class GemvCase(Case[Config]):
         }
 
 
-def gemv_branches(product: Product, gpu: Gpu) -> list[Branch]:
-    """Kernels for every row count. The last takes eight rows at a time, however many there are."""
+def gemv_branches(product: Product, gpu: Gpu, unbounded: bool) -> list[Branch]:
+    """With `unbounded`, the last kernel takes any number of rows, eight at a time."""
     rows = static(product.rows.size)
     if rows is None:
-        bounds = [(product.rows.size <= m, m) for m in (1, 4)] + [(True, MAX_ROWS)]
+        bounds = [(product.rows.size <= m, m) for m in (1, 4)] + [(unbounded or product.rows.size <= MAX_ROWS, MAX_ROWS)]
     else:
         bounds = [(True, min(1 << (rows - 1).bit_length(), MAX_ROWS))]
     return [Branch(product.given(bound), GemvCase(product, m, gpu)) for bound, m in bounds]
@@ -72,4 +72,4 @@ class GEMV(Rule):
     def _match(self, func: tirx.PrimFunc, gpu: Gpu) -> list[Branch]:
         product = match_product(func)
         require((static(product.rows.size) or 1) <= MAX_ROWS, f"it has over {MAX_ROWS} rows")
-        return gemv_branches(product, gpu)
+        return gemv_branches(product, gpu, unbounded=True)

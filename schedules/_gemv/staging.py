@@ -162,7 +162,7 @@ class _Builder:
         with code.recording() as body:
             for register in registers:
                 code.assign(register, 0)
-            with code.nested(lambda load: tirx.IfThenElse(self._inside(at, "k"), load, None)):
+            with code.when(self._inside(at, "k")):
                 first = self._place(run.load, at, at.v * (self.vector * width // count))
                 memory.load_global(registers, first, streaming="j" in axes)
         reads = [blocks.whole(source) for source in buffers_of(run.load)]

@@ -13,6 +13,7 @@ from typing import Any
 from tvm import ir, tirx
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, Stmt, Var
+from tvm_ffi import ObjectConvertible
 
 from tirsched.schedules._blocks import sequence
 from tirsched.schedules._expr import cast, dtype_of, i32, static
@@ -46,9 +47,7 @@ def nested(wrap: Callable[[Stmt], Stmt]) -> Iterator[None]:
 def when(condition: Expr | bool) -> AbstractContextManager[None]:
     known = static(condition)
     if known is None:
-        # `tensorize` widens the arithmetic in a condition to 64 bits, but not in a stored value.
-        holds = variable("holds", condition)
-        return nested(lambda body: tirx.IfThenElse(holds, body, None))
+        return nested(lambda body: tirx.IfThenElse(condition, body, None))
     return nested(lambda body: body if known else tirx.Evaluate(0))
 
 
@@ -65,7 +64,7 @@ def loop(count: Value, name: str, unroll: bool = True) -> Iterator[Expr]:
     notes = {} if unroll else {"disable_unroll": True}
     kind = tirx.ForKind.SERIAL
     with nested(lambda body: tirx.For(counter, i32(0), i32(count), kind, body, None, notes)):
-        yield variable(name, counter)
+        yield counter
 
 
 def repeat_while(condition: Expr) -> AbstractContextManager[None]:
@@ -95,6 +94,8 @@ def registers(name: str, count: int, dtype: str = "uint32", fill: Any = None) ->
 
 def variable(name: str, value: Value, dtype: str | None = None) -> Expr:
     """A register that holds `value` as of now, and that `assign` may change."""
+    if isinstance(value, ObjectConvertible):  # `==` is built lazily
+        value = value.asobject()
     dtype = dtype or ("int32" if isinstance(value, int) else dtype_of(value))
     return registers(name, 1, dtype, value)[0]
 
@@ -112,6 +113,13 @@ def divide(value: Value, divisor: Value) -> tuple[Expr, Expr]:
         return value, i32(0)
     quotient = variable("quotient", tirx.truncdiv(value, divisor))
     return quotient, variable("remainder", value - quotient * divisor)
+
+
+def select(condition: Expr | bool, if_true: Any, if_false: Any) -> Any:
+    known = static(condition)
+    if known is None:
+        return tirx.Select(condition, if_true, if_false)
+    return if_true if known else if_false
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import numpy as np
 from tvm import tirx
 from tvm.tirx import Expr
 
-from tirsched.schedules._expr import cast, u32
+from tirsched.schedules._expr import cast, dtype_of, u32
 from tirsched.schedules._tiles import code
 
 PTX_TYPE = {"float16": "f16", "bfloat16": "bf16"}
@@ -26,6 +26,15 @@ def unpack(dtype: str, word: Expr, half: Expr | int) -> Expr:
 def pack(dtype: str, low: Expr, high: Expr) -> Expr:
     """Two float32 values, rounded."""
     return code.computed(f"cvt.rn.{PTX_TYPE[dtype]}x2.f32", "uint32", high, low)
+
+
+def join(low: Expr, high: Expr) -> Expr:
+    """Two 16-bit values. A pair that is being rounded from float32 takes one instruction."""
+    sources = [v.value if isinstance(v, tirx.Cast) else v for v in (low, high)]
+    if all(dtype_of(source) == "float32" for source in sources):
+        return pack(dtype_of(low), *sources)
+    bits = [u32(tirx.reinterpret("uint16", value)) for value in (low, high)]
+    return code.variable("pair", bits[0] | bits[1] << u32(16))
 
 
 def fma(dtype: str, a: Expr, b: Expr, c: Expr) -> Expr:

@@ -1,18 +1,19 @@
 """A kernel's launch: its threads, its shared memory, and its order after the previous kernel."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 from tvm import ir, tirx
 from tvm.script import tirx as T
-from tvm.tirx import Buffer, Expr
+from tvm.tirx import Buffer, Expr, Stmt
 
 from tirsched.schedules._expr import cast, i32, u32
 from tirsched.schedules._hardware import WARP, Gpu, round_up
 from tirsched.schedules._tiles import code
 from tirsched.schedules._tiles.code import Value
 
+ALL_LANES = u32(0xFFFFFFFF)
 DEPENDENT_LAUNCH = {"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]}
 
 
@@ -22,8 +23,10 @@ class Cta:
     index: Expr
     thread: Expr
     threads: int
+    cluster: int
     shared_base: Expr
     shared_size: int
+    host: list[Stmt]  # runs before the launch
     shared_used: int = 0
 
     @property
@@ -33,6 +36,15 @@ class Cta:
     @property
     def warp(self) -> Expr:
         return self.thread // WARP
+
+    @property
+    def rank(self) -> Expr:
+        """This CTA's place in its cluster."""
+        return self.index % self.cluster
+
+    def uniform_warp(self) -> Expr:
+        """`warp`, in a form that the compiler knows to be the same in every lane."""
+        return code.computed("shfl_sync.idx.b32", "int32", self.warp, u32(0), u32(31), ALL_LANES)
 
     def shared(self, size: int, alignment: int = 16) -> Expr:
         """The address of `size` fresh bytes of shared memory."""
@@ -44,13 +56,39 @@ class Cta:
     def sync(self) -> None:
         code.ptx("bar.sync", u32(0))
 
+    def sync_cluster(self) -> None:
+        if self.cluster == 1:
+            return self.sync()
+        code.ptx("barrier.cluster.arrive")
+        code.ptx("barrier.cluster.wait")
+
+
+def sync_warp() -> None:
+    code.ptx("bar.warp.sync", ALL_LANES)
+
+
+def sync_threads(barrier: Value, threads: int) -> None:
+    """A barrier, numbered 1 to 15, among some whole warps."""
+    code.ptx("bar.sync", u32(barrier), u32(threads))
+
+
+def one_lane() -> AbstractContextManager[None]:
+    """Always the same lane of the warp (Hopper). TMA then needs no loop over the active lanes."""
+    return code.when(code.variable("elected", i32(T.cuda.elect_sync())) != 0)
+
+
+def in_peer(address: Expr, rank: Value) -> Expr:
+    """The same shared address in another CTA of the cluster."""
+    return i32(code.computed("mapa.shared::cluster.u32", "uint32", u32(address), u32(rank)))
+
 
 @contextmanager
 def kernel(
     gpu: Gpu, ctas: Value, threads: int, shared: int, ctas_per_sm: int = 1, cluster: int = 1
 ) -> Iterator[Cta]:
     """Device code. `ctas_per_sm` is a promise to the compiler, which caps the registers."""
-    with ExitStack() as scopes:
+    host: list[Stmt] = []
+    with code.recording() as device, ExitStack() as scopes:
         if cluster > 1:
             _launch_axis(scopes, "clusterCtaIdx.x", cluster)
         index = _launch_axis(scopes, "blockIdx.x", ctas)
@@ -58,10 +96,14 @@ def kernel(
         scopes.enter_context(code.attribute("tirx.launch_bounds_min_blocks_per_sm", ctas_per_sm))
         # TVM would otherwise add barriers of its own, which deadlock among warp roles.
         scopes.enter_context(code.attribute("hand_threaded", 1))
-        arena = code.allocate("arena", max(shared, 16), "uint8", "shared.dyn", 1024)
-        base = code.variable("shared", i32(T.cuda.cvta_generic_to_shared(tirx.address_of(arena[0]))))
+        # It would also shrink the arena to the one element whose address it sees taken.
+        scopes.enter_context(code.attribute("tirx.dyn_smem_bytes", shared))
+        arena = code.allocate("arena", shared, "uint8", "shared.dyn", 1024)
+        base = i32(T.cuda.cvta_generic_to_shared(tirx.address_of(arena[0])))
         index, thread = code.variable("cta", i32(index)), code.variable("thread", i32(thread))
-        yield Cta(gpu, index, thread, threads, base, shared)
+        yield Cta(gpu, index, thread, threads, cluster, code.variable("shared", base), shared, host)
+    for statement in (*host, *device):
+        code.emit(statement)
 
 
 def _launch_axis(scopes: ExitStack, tag: str, extent: Value) -> Expr:

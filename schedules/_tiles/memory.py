@@ -25,9 +25,9 @@ def store_global(first: ir.TensorLoad, registers: Sequence[Expr]) -> None:
     code.ptx(f"st.global.{_shape(registers)}", tirx.address_of(first), *registers)
 
 
-def load_shared(address: Expr, count: int, dtype: str = "uint32") -> list[Expr]:
+def load_shared(address: Expr, count: int, dtype: str = "uint32", peer: bool = False) -> list[Expr]:
     registers = code.registers("loaded", count, dtype)
-    code.ptx(f"ld.shared.{_shape(registers)}", *registers, u32(address))
+    code.ptx(f"ld.shared{'::cluster' * peer}.{_shape(registers)}", *registers, u32(address))
     return registers
 
 

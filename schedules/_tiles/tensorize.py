@@ -3,20 +3,27 @@
 import threading
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
-from tvm.tirx import Buffer, Expr, Stmt
+from tvm.tirx import Buffer, Stmt
 
 from tirsched.schedules import _blocks as blocks
 from tirsched.schedules import _expr as ex
-from tirsched.schedules._product.description import Product
+from tirsched.schedules._product.description import Product, buffers_of
+
+# The intrinsic is a call that is expanded afterwards, as TVM's own tensor-core builtins are.
+# `tensorize` would widen all of a spelled-out kernel's arithmetic to 64 bits.
+_KERNEL = "tirsched_product"
 
 
 def tensorize_product(product: Product, kernel: Stmt) -> s_tir.Schedule:
     """Replaces `product`'s plain loops, epilogue included, with `kernel`."""
     # The kernel keeps this sum in registers, but a description may only use its parameters.
     total = blocks.buffer("total", [1], "float32", "local")
-    tensors = [*product.inputs, product.out, total]
-    reads = [blocks.whole(tensor) for tensor in product.inputs]
+    # Indices are compared by proof, which fails if each side has its own copy of a tensor of ids.
+    ids = buffers_of([load.indices for load in ex.loads([product.w, product.result])])
+    inputs = [tensor for tensor in product.inputs if tensor not in set(ids)]
+    tensors, reads = [*inputs, product.out, total], [blocks.whole(tensor) for tensor in inputs]
     writes = [blocks.whole(product.out), blocks.whole(total)]
 
     def in_block(body: Stmt, name: str = "root") -> Stmt:
@@ -26,7 +33,7 @@ def tensorize_product(product: Product, kernel: Stmt) -> s_tir.Schedule:
     plain = tvm.IRModule({"main": tirx.PrimFunc(tensors, in_block(plain_loops(product, total)))})
     meaning = s_tir.transform.StmtSimplify()(plain)["main"]
     name = f"tirsched.product.{threading.get_ident()}"
-    implementation = tirx.PrimFunc(tensors, in_block(kernel))
+    implementation = tirx.PrimFunc(tensors, in_block(tirx.Evaluate(tirx.call_extern("int32", _KERNEL))))
     copies = {t: blocks.buffer(t.name, t.shape, str(t.dtype), t.scope()) for t in tensors}
     description = tirx.PrimFunc(list(copies.values()), ex.substitute(meaning.body, copies))
     s_tir.TensorIntrin.register(name, description, implementation, override=True)
@@ -35,7 +42,8 @@ def tensorize_product(product: Product, kernel: Stmt) -> s_tir.Schedule:
     sch = s_tir.Schedule(blocks.with_body(product.func, body, [total]))
     block = sch.get_sblock("product")
     sch.tensorize(block, name)
-    return s_tir.Schedule(blocks.with_body(product.func, _bound(sch.get(block))))
+    expanded = tvm_ffi.structural_map(sch.get(block).body, (tirx.Evaluate, lambda call: kernel))
+    return s_tir.Schedule(blocks.with_body(product.func, expanded))
 
 
 def plain_loops(product: Product, total: Buffer) -> Stmt:
@@ -55,13 +63,3 @@ def plain_loops(product: Product, total: Buffer) -> Stmt:
     return body
 
 
-def _bound(block: s_tir.SBlock) -> Stmt:
-    """The block's body on the function's own tensors: `tensorize` leaves symbolic sizes unbound."""
-    values: dict[tirx.Var, Expr] = {}
-    for view in block.match_buffers:
-        tensor = view.source.source
-        values[view.buffer] = tensor
-        for copy, original in zip(view.buffer.shape, tensor.shape, strict=True):
-            pairs = zip(ex.find(copy, tirx.Var), ex.find(original, tirx.Var), strict=True)
-            values |= {new: ex.cast(ex.dtype_of(new), old) for new, old in pairs}
-    return ex.substitute(block.body, values)

@@ -56,11 +56,13 @@ class Checker:
         """Filled with NaN, so that an element that is never written shows."""
         return [torch.full(t.shape, torch.nan, dtype=t.dtype, device=t.device) for t in self.plain]
 
-    def check(self, call: Call) -> float:
+    def check(self, call: Call, rerun: bool = True) -> float:
         """The first output's relative error norm. Raises `WrongResult`."""
-        first, second = self.outputs(), self.outputs()
+        first = second = self.outputs()
         call(*self.inputs, *first)
-        call(*self.inputs, *second)
+        if rerun:
+            second = self.outputs()
+            call(*self.inputs, *second)
         for got, again, exact, allowed in zip(first, second, self.exact, self.allowed, strict=True):
             error = largest_error(got, exact)
             if not error <= allowed:

@@ -1,10 +1,13 @@
 """Each kernel's `Subject`."""
 
+from tirsched._measure.gemm import Gemm, GroupedGemm
 from tirsched._measure.gemv import Gemv, MoeGemv
 from tirsched._measure.subject import Subject
 from tirsched._workload import Workload
 
 _SUBJECTS: dict[str, type[Subject]] = {
+    "gemm": Gemm,
+    "grouped_gemm": GroupedGemm,
     "gemv": Gemv,
     "gemv_q4": Gemv,
     "moe_gemv": MoeGemv,

@@ -3,6 +3,7 @@
 `concurrent.futures` cannot kill one task, and `multiprocessing` imports the user's script again.
 """
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -76,14 +77,13 @@ class Worker:
 
 def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
-    connection.send("ready")
-    while True:
-        try:
+    with contextlib.suppress(EOFError, ConnectionError):  # the tuner has gone
+        connection.send("ready")
+        while True:
             function, arguments = connection.recv()
-        except EOFError:
-            return
-        try:
-            answer = None, function(*arguments)
-        except Exception as error:
-            answer = f"{type(error).__name__}: {error}", None  # type: ignore[assignment]
-        connection.send(answer)
+            answer: tuple[str | None, Any]
+            try:
+                answer = None, function(*arguments)
+            except Exception as error:
+                answer = f"{type(error).__name__}: {error}", None
+            connection.send(answer)

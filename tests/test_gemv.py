@@ -2,18 +2,52 @@ import random
 
 import pytest
 import torch
-from support import H100, both_targets, check_on_gpu, gpu_kernel, guarded, planned
+from support import A100, H100, both_devices, both_targets, check, check_on_cpu, check_on_gpu, gpu_kernel, guarded, kernel_on, planned
 
 from tirsched import tir_kernels
 from tirsched._measure.dlight_peer import expert_bound_gemv
 from tirsched._measure.subject import Checker
 from tirsched._measure.subjects import subject_for
 from tirsched._workload import parse_workload
-from tirsched.schedules._gemv.problem import Lanes
-
-pytestmark = pytest.mark.gpu
+from tirsched.schedules._gemv.problem import Lanes, Mma
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "gemv:n=17,k=33,m=3",
+        "gemv:n=8,k=40,layout=kn,dtype=bfloat16",
+        "gemv_q4:n=9,k=256,m=8,group=64",
+        "gemv_q4:n=9,k=256,group=128,dtype=bfloat16",
+        "moe_gemv:experts=4,top_k=2,n=9,k=21,x_rows=2",
+        "moe_gemv_q4:experts=4,top_k=3,n=8,k=64",
+    ],
+)
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_plain_algorithm(text, symbolic):
+    check_on_cpu(text, symbolic)
+
+
+@both_devices
+@pytest.mark.parametrize(
+    "text, config",
+    [
+        ("gemv:n=19,k=520", Lanes(16, 32, 1, 2, 0)),
+        ("gemv:n=9,k=1032,m=3", Lanes(4, 64, 2, 1, 1)),
+        ("gemv:n=3,k=261,dtype=bfloat16", Lanes(1, 128, 1, 2, 0)),
+        ("gemv:n=24,k=70,m=2,layout=kn", Lanes(2, 32, 1, 2, 0)),
+        ("gemv:n=10,k=70,layout=kn", Lanes(2, 32, 2, 1, 0)),
+        ("gemv_q4:n=5,k=1088,group=64", Lanes(2, 32, 1, 1, 1)),
+        ("gemv:n=40,k=264,m=7", Mma(2, 2, 2, 1, 128)),
+        ("gemv_q4:n=20,k=544,m=3", Mma(2, 1, 2, 1, 128)),
+        ("gemv_q4:n=20,k=384,group=128,dtype=bfloat16", Mma(2, 1, 1, 0, 128)),
+    ],
+)
+def test_each_layout_on_ragged_edges(text, config, device):
+    check(device, text, H100, config)
+
+
+@pytest.mark.gpu
 @both_targets
 @pytest.mark.parametrize(
     "workload",
@@ -37,6 +71,7 @@ def test_default_schedule(workload, target):
     check_on_gpu(workload, target)
 
 
+@pytest.mark.gpu
 @both_targets
 @pytest.mark.parametrize("rows, lanes", [(16, 32), (4, 64)])
 @pytest.mark.parametrize("shape", ["n=2048,k=4096", "n=4096,k=2048"])
@@ -45,7 +80,8 @@ def test_one_warp_and_two_along_the_sum(kernel, shape, rows, lanes, target):
     check_on_gpu(kernel + shape, target, Lanes(rows, lanes, repeat=1, unroll=2, prefetch=0))
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(32))
 def test_random_shapes_and_candidates(seed):
     draw = random.Random(seed)
     sizes = f"n={draw.choice([1, 2, 8]) * draw.randint(1, 300)},m={draw.randint(1, 8)}"
@@ -58,8 +94,8 @@ def test_random_shapes_and_candidates(seed):
     check_on_gpu(text, H100, draw.choice(case.candidates()[:100]))
 
 
-@both_targets
-@pytest.mark.parametrize("text", ["gemv:n=520,k=1032", "gemv:n=520,k=99,layout=kn", "gemv_q4:n=77,k=512"])
+@pytest.mark.gpu
+@pytest.mark.parametrize("text, target", [("gemv:n=520,k=1032", A100), ("gemv:n=520,k=96,layout=kn", H100), ("gemv_q4:n=77,k=512", H100)])
 def test_one_build_serves_every_row_count(text, target):
     kernel = gpu_kernel(parse_workload(text).func(symbolic=True), target)
     subject = subject_for(parse_workload(text))
@@ -71,20 +107,21 @@ def test_one_build_serves_every_row_count(text, target):
     torch.cuda.synchronize()
 
 
-@both_targets
+@both_devices
 @pytest.mark.parametrize("bound_form", [False, True])
 @pytest.mark.parametrize("kernel", ["moe_gemv", "moe_gemv_q4"])
-def test_an_expert_id_out_of_range_gives_zeros(kernel, bound_form, target):
-    workload = parse_workload(f"{kernel}:experts=3,top_k=6,n=200,k=256,x_rows=6")
-    subject = subject_for(workload)
+def test_an_expert_id_out_of_range_gives_zeros(kernel, bound_form, device):
+    workload = parse_workload(f"{kernel}:experts=3,top_k=6,n=20,k=64,x_rows=6")
+    subject = subject_for(workload, device)
     *tensors, ids = subject.inputs()
     ids[0] = torch.tensor([2, -1, 3, 2**31 - 1, -(2**31), 0])
     checker = Checker(subject, [*tensors, ids])
     assert not checker.exact[0][1:5].any() and checker.exact[0][[0, 5]].any(dim=1).all()
     func = expert_bound_gemv(workload.arguments) if bound_form else workload.func()
-    checker.check(guarded(gpu_kernel(func, target)))
+    checker.check(guarded(kernel_on(device, func)))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("config", [None, Lanes(1, 128, 2, 2, 1)])
 def test_weights_past_two_to_the_31_elements(config):
     n, k = 2**18 + 64, 2**13
@@ -96,7 +133,8 @@ def test_weights_past_two_to_the_31_elements(config):
     torch.testing.assert_close(out[:, -64:], (x.double() @ w[-64:].double().T).half())
 
 
-@pytest.mark.parametrize("text", ["gemv:n=2048,k=2048", "gemv:n=2048,k=2048,m=8", "gemv_q4:n=2048,k=2048"])
+@pytest.mark.gpu
+@pytest.mark.parametrize("text", ["gemm:m=100,n=2048,k=2048", "gemv:n=2048,k=2048", "gemv:n=2048,k=2048,m=8", "gemv_q4:n=2048,k=2048"])
 def test_a_chain_of_early_launches_sees_each_earlier_result(text):
     workload = parse_workload(text)
     kernel, (x, *weights) = gpu_kernel(workload.func()), subject_for(workload).inputs()

@@ -1,0 +1,1 @@
+"""Products with many rows, on tensor cores."""

@@ -1,0 +1,140 @@
+"""From a tile of float32 sums to the output, through the user's element-wise work."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import tvm_ffi
+from tvm import ir, tirx
+from tvm.tirx import Buffer, Expr
+
+from tirsched.schedules import _expr as ex
+from tirsched.schedules._gemm.problem import Gemm
+from tirsched.schedules._hardware import WARP
+from tirsched.schedules._product.description import buffers_of
+from tirsched.schedules._product.operands import Run, dense_along, run_along
+from tirsched.schedules._tiles import code, halves, launch, memory, outlet, tma
+from tirsched.schedules._tiles.copy import Window
+from tirsched.schedules._tiles.fragment import BAND, BLOCK, Fragment
+from tirsched.schedules._tiles.order import Tile, Tiling
+from tirsched.schedules._tiles.shared import SharedTile
+
+_Loaded = dict[tuple[int, int, int], list[Expr]]  # (input, half, block's column) to two values
+
+
+def plainly_read(gemm: Gemm) -> list[Buffer]:
+    return [*buffers_of(gemm.product.result), *([] if gemm.counts is None else [gemm.counts])]
+
+
+class Epilogue:
+    def __init__(self, gemm: Gemm, tiling: Tiling, cta: launch.Cta, base: Expr, slots: int) -> None:
+        self.gemm, self.tiling, self.cta = gemm, tiling, cta
+        product = self.product = gemm.product
+        self.wide = dense_along(gemm.out_load(), product.columns)
+        self.layout = None
+        if self.wide and cta.gpu.hopper:
+            self.layout = tma.layout_of(gemm.out_load(), product.rows, product.columns)
+        self.outlet = outlet.Outlet(cta, base, slots, by_tma=self.layout is not None)
+        self.maps: dict[int, tma.TensorMap] = {}
+        self.inputs = self._paired_inputs()
+
+    def _paired_inputs(self) -> list[Run]:
+        """Inputs such as a bias or a residual, of which a lane can load its two columns at once."""
+        if not self.wide or ex.is_conditional(self.product.result):
+            return []
+        runs = (run_along(load, self.product.columns) for load in ex.loads(self.product.result))
+        usable = [r for r in runs if r and r.repeat == 1 and 4 <= 2 * r.item_bytes <= min(r.alignment, 8)]
+        return [r for at, r in enumerate(usable) if not any(ex.same(r.load, o.load) for o in usable[:at])]
+
+    def prefetch(self, sums: Fragment, tile: Tile) -> None:
+        """Brings a residual into L2 while the sums are computed."""
+        for run in self.inputs:
+            if ex.used(run.load, self.product.rows.extents):
+                line = 128 // run.item_bytes
+                for band in range(len(sums.bands)):
+                    for first in range(0, sums.columns, line * WARP // BAND):
+                        row = sums.band_row(band) + sums.lane % BAND
+                        column = sums.first_column + first + sums.lane // BAND * line
+                        load = self.product.at(run.load, tile.b, *self._clamped(tile, row, column))
+                        code.ptx("prefetch.global.L2", tirx.address_of(load))
+
+    def store(self, sums: Fragment, tile: Tile) -> None:
+        if not self.wide:
+            return self._store_elements(sums, tile)
+        strips = [(b, *strip) for b in range(len(sums.bands)) for strip in outlet.strips(sums.columns)]
+        ahead = self._load_inputs(sums, tile, *strips[0])
+        for (band, first, width), following in zip(strips, [*strips[1:], None], strict=True):
+            # The next strip's inputs are on their way while this one is stored.
+            loaded, ahead = ahead, self._load_inputs(sums, tile, *following) if following else {}
+            blocks = list(self._results(sums, tile, band, range(first, first + width, BLOCK), loaded))
+            row, column = tile.row + sums.band_row(band), tile.column + sums.first_column + first
+            self.outlet.put(
+                blocks,
+                self._window(tile, row, column),
+                partial(self._tma_store, tile.b, row, column),
+                self.gemm.counts is None or row + BAND <= tile.row_end,
+            )
+
+    def _clamped(self, tile: Tile, row: Expr, column: Expr, span: int = 1) -> tuple[Expr, Expr]:
+        """Inputs are read at a real element even where the result will be dropped."""
+        row, column = tile.row + row, tile.column + column
+        if not self.tiling.rows_are_whole:
+            row = tirx.min(row, ex.i32(self.tiling.rows) - 1)
+        if ex.static(self.tiling.columns % self.tiling.tile_columns) != 0:
+            column = tirx.min(column, ex.i32(self.tiling.columns) - span)
+        return row, column
+
+    def _load_inputs(self, sums: Fragment, tile: Tile, band: int, first: int, width: int) -> _Loaded:
+        loaded: _Loaded = {}
+        for index, run in enumerate(self.inputs):
+            dtype, by_row = ex.dtype_of(run.load), ex.used(run.load, self.product.rows.extents)
+            for step in range(first, first + width, BLOCK):
+                for half in (0, 1) if by_row else (0,):
+                    at = self._clamped(tile, sums.line(band, half).row, sums.lane_column + step, 2)
+                    words = code.registers("input", run.item_bytes // 2)
+                    memory.load_global(words, self.product.at(run.load, tile.b, *at))
+                    if run.item_bytes == 2:
+                        pair = [halves.unpack(dtype, words[0], odd) for odd in (0, 1)]
+                    else:
+                        pair = [tirx.reinterpret(dtype, word) for word in words]
+                    loaded[index, half, step] = loaded[index, 1, step] = pair
+        return loaded
+
+    def _results(
+        self, sums: Fragment, tile: Tile, band: int, steps: range, loaded: _Loaded
+    ) -> Iterator[list[Expr]]:
+        rows = [sums.line(band, half).row for half in (0, 1)]
+        for step in steps:
+            values = []
+            for place, total in enumerate(sums.block(band, step // BLOCK)):
+                half, odd = divmod(place, 2)
+                result = self._with_inputs([loaded[i, half, step][odd] for i in range(len(self.inputs))])
+                at = self._clamped(tile, rows[half], sums.lane_column + (step + odd))
+                values.append(ex.substitute(self.product.at(result, tile.b, *at), {self.product.total: total}))
+            yield [halves.join(*values[:2]), halves.join(*values[2:])]
+
+    def _with_inputs(self, values: list[Expr]) -> Expr:
+        def replace(load: ir.TensorLoad) -> Expr:
+            pairs = zip(self.inputs, values, strict=True)
+            return next((value for run, value in pairs if ex.same(run.load, load)), load)
+
+        return tvm_ffi.structural_map(self.product.result, (ir.TensorLoad, replace))
+
+    def _window(self, tile: Tile, row: Expr, column: Expr) -> Window:
+        return Window(
+            lambda i, j: self.product.out_at(tile.b, row + i, column + j),
+            tile.row_end - row,
+            ex.i32(self.tiling.columns) - column,
+        )
+
+    def _tma_store(self, b: Expr, row: Expr, column: Expr, strip: SharedTile) -> None:
+        assert self.layout is not None
+        if strip.columns not in self.maps:
+            self.maps[strip.columns] = tma.TensorMap(self.cta, self.layout, BAND, strip.columns)
+        self.maps[strip.columns].store(strip, row, column, self.product.batch.at(b))
+
+    def _store_elements(self, sums: Fragment, tile: Tile) -> None:
+        """For an output that is float32, transposed, or of a width that breaks 16-byte pieces."""
+        window = self._window(tile, tile.row, tile.column)
+        for row, column, total in sums.elements():
+            with code.when(window.has(row, column)):
+                code.emit(self.product.store(tile.b, tile.row + row, tile.column + column, total))

@@ -1,0 +1,157 @@
+"""GEMM on Hopper: one warp streams tiles in by TMA, while warpgroups multiply and store them."""
+
+import dataclasses
+
+from tvm import tirx
+from tvm.tirx import Expr
+
+from tirsched.schedules import _expr as ex
+from tirsched.schedules._gemm.epilogue import Epilogue, plainly_read
+from tirsched.schedules._gemm.problem import Gemm, Wgmma
+from tirsched.schedules._hardware import Gpu, ceil_div
+from tirsched.schedules._tiles import code, launch, outlet, ring, shared, tma, wgmma
+from tirsched.schedules._tiles.fragment import Fragment
+from tirsched.schedules._tiles.order import Tile, fewest_workers
+from tirsched.schedules._tiles.shared import SharedTile
+from tirsched.schedules._tiles.split_sum import sum_parts
+
+_OUTLET_SLOTS = 2
+_CONSUMER_BARRIER = 1
+
+
+def stage_bytes(config: Wgmma) -> int:
+    return shared.tile_bytes(config.rows + config.columns, config.depth)
+
+
+def shared_bytes(config: Wgmma) -> int:
+    outlets = config.warpgroups * 4 * _OUTLET_SLOTS * outlet.SLOT_BYTES
+    return config.stages * stage_bytes(config) + outlets + ring.barrier_bytes(config.stages)
+
+
+class Kernel:
+    def __init__(self, gemm: Gemm, config: Wgmma, gpu: Gpu) -> None:
+        self.gemm, self.config, self.gpu = gemm, config, gpu
+        self.tiling = gemm.tiling(
+            config.rows * config.cluster_rows,
+            config.columns * config.cluster_columns,
+            ceil_div(config.band, config.cluster_rows),
+        )
+        tiles, slots = self.tiling.most_tiles, gpu.clusters(config.cluster)
+        if config.split > 1:  # the partial sums overwrite the stages, so there is no next tile
+            self.clusters, self.stride = tiles, None
+        else:
+            trimmed = config.trim and gemm.counts is None
+            self.clusters = ex.simplify(fewest_workers(tiles, slots) if trimmed else tirx.min(tiles, slots))
+            self.stride = self.clusters
+
+    def emit(self) -> None:
+        config, ctas = self.config, self.clusters * self.config.cluster
+        with launch.kernel(self.gpu, ctas, config.threads, shared_bytes(config), 1, config.cluster) as cta:
+            self._set_up(cta)
+            with self.roles.producer():
+                with code.when(self.roles.warp == 0), launch.one_lane():
+                    self._produce()
+                if config.split > 1:
+                    launch.sync_warp()
+                    cta.sync_cluster()
+            with self.roles.consumer():
+                self._consume()
+            if config.cluster > 1:  # a peer may still read or signal this CTA's shared memory
+                cta.sync_cluster()
+
+    def _set_up(self, cta: launch.Cta) -> None:
+        config, warps = self.config, self.config.warpgroups * 4
+        self.cta, self.roles = cta, ring.Roles(cta)
+        self.stages = cta.shared(config.stages * stage_bytes(config), shared.ALIGNMENT)
+        self.outlets = cta.shared(warps * _OUTLET_SLOTS * outlet.SLOT_BYTES, shared.ALIGNMENT)
+        self.x = SharedTile.at(self.stages, config.rows, config.depth)
+        shape = (config.depth, config.columns) if self.gemm.transposed else (config.columns, config.depth)
+        self.w = SharedTile.at(self.stages + self.x.size, *shape)
+        x_layout, w_layout = self.gemm.layouts()
+        assert x_layout is not None and w_layout is not None
+        self.x_map = tma.TensorMap(cta, x_layout, self.x.rows // config.cluster_columns, self.x.panel_columns)
+        self.w_map = tma.TensorMap(cta, w_layout, self.w.rows // config.cluster_rows, self.w.panel_columns)
+        with code.when(self.roles.warp == 1), launch.one_lane():
+            self.x_map.prefetch_descriptor()
+            self.w_map.prefetch_descriptor()
+        self.ring = ring.Ring(cta, config.stages, warps, config.cluster // config.split)
+        ring.publish_barriers(cta)
+        launch.await_previous_kernel(self.gpu, plainly_read(self.gemm))
+
+    def _own(self, tile: Tile) -> Tile:
+        """This CTA's part of its cluster's tile."""
+        config, rank = self.config, self.cta.rank
+        return dataclasses.replace(
+            tile,
+            row=tile.row + rank % config.cluster_rows * config.rows,
+            column=tile.column + rank // config.cluster_rows % config.cluster_columns * config.columns,
+        )
+
+    def _steps(self, tile: Tile) -> tuple[Expr, Expr]:
+        """The first step of this CTA's share of the sum, and their count."""
+        steps, split = ceil_div(self.gemm.product.k, self.config.depth), self.config.split
+        part = self.cta.rank % split
+        first, end = (steps * at // split for at in (part, part + 1))
+        return first, code.select(tile.has_terms, end - first, 0)
+
+    def _produce(self) -> None:
+        config, at, rank = self.config, self.ring.start(), self.cta.rank
+        above, beside = rank % config.cluster_rows, rank // config.cluster_rows
+        same_columns = ((1 << config.cluster_rows) - 1) << beside * config.cluster_rows
+        same_rows = sum(1 << config.cluster_rows * c for c in range(config.cluster_columns)) << above
+        with self.tiling.each(self.cta.index // config.cluster, self.stride) as whole:
+            tile, (first, steps) = self._own(whole), self._steps(whole)
+            with code.loop(steps, "step", unroll=False) as step:
+                depth = (first + step) * config.depth
+                w_corner = (depth, tile.column) if self.gemm.transposed else (tile.column, depth)
+                full = self.ring.claim(at, stage_bytes(config))
+                for source, target, corner, share, peers in (
+                    (self.x_map, self.x, (tile.row, depth), beside, same_rows),
+                    (self.w_map, self.w, w_corner, above, same_columns),
+                ):
+                    # Each CTA that needs a tile fetches some of its rows for all of them.
+                    multicast = source.rows < target.rows
+                    skipped = share * source.rows if multicast else 0
+                    part = target.moved(at.slot * stage_bytes(config)).row_range(skipped, source.rows)
+                    batch = self.gemm.product.batch.at(tile.b)
+                    source.load(part, corner[0] + skipped, corner[1], batch, full, peers if multicast else None)
+                at.advance()
+
+    def _consume(self) -> None:
+        config, cta, warp = self.config, self.cta, self.roles.consumer_warp
+        slots = self.outlets + warp * (_OUTLET_SLOTS * outlet.SLOT_BYTES)
+        epilogue = Epilogue(self.gemm, self.tiling, cta, slots, _OUTLET_SLOTS)
+        sums = wgmma.accumulator(config.rows // config.warpgroups, config.columns, warp, cta.lane)
+        at = self.ring.start()
+        with self.tiling.each(cta.index // config.cluster, self.stride) as whole:
+            tile = self._own(whole)
+            epilogue.prefetch(sums, tile)
+            self._multiply(sums, at, self._steps(whole)[1])
+            epilogue.store(self._summed_over_cluster(sums) if config.split > 1 else sums, tile)
+        epilogue.outlet.drain()
+
+    def _multiply(self, sums: Fragment, at: ring.Position, steps: Expr) -> None:
+        rows = self.config.rows // self.config.warpgroups
+        x = self.x.row_range(self.roles.consumer_warp // 4 * rows, rows)
+        previous = code.variable("previous", 0)
+        sums.fill(0.0)
+        sums.pin()
+        with code.loop(steps, "step", unroll=False) as step:
+            self.ring.await_full(at)
+            offset = at.slot * stage_bytes(self.config)
+            wgmma.multiply(self.gemm.dtype, sums, x.moved(offset), self.w.moved(offset), self.gemm.transposed)
+            # One product stays queued behind the running one, so the tensor cores never idle.
+            wgmma.wait(1)
+            with code.when(step > 0):
+                self.ring.release(previous)
+            code.assign(previous, at.slot)
+            at.advance()
+        wgmma.wait(0, sums)
+        with code.when(steps > 0):
+            self.ring.release(previous)
+
+    def _summed_over_cluster(self, sums: Fragment) -> Fragment:
+        cta, threads = self.cta, self.config.warpgroups * wgmma.WARPGROUP
+        launch.sync_threads(_CONSUMER_BARRIER, threads)
+        thread = cta.thread - wgmma.WARPGROUP
+        return sum_parts(sums, self.config.split, cta.rank, thread, threads, self.stages, cta.sync_cluster, True)

@@ -1,0 +1,113 @@
+"""The GEMM description, and the configurations of its two forms."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from tvm import ir
+from tvm.tirx import Buffer
+
+from tirsched.schedules import _expr as ex
+from tirsched.schedules._gemv.problem import SYMBOLIC, weight_run
+from tirsched.schedules._product.description import Product
+from tirsched.schedules._tiles import tma
+from tirsched.schedules._tiles.order import GroupedTiling, Tiling
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: ClassVar[str] = "gemm"
+    m: int  # rounded up to a power of two; of an average group, if grouped
+    n: int  # or SYMBOLIC
+    k: int
+    dtype: str
+    batch: int = 1  # or SYMBOLIC
+    layout: str = "nk"
+    tma: bool = True  # whether TMA can address both operands
+    grouped: bool = False
+
+
+@dataclass(frozen=True)
+class Wgmma:
+    """The Hopper form."""
+
+    kind: ClassVar[str] = "wgmma"
+    rows: int
+    columns: int
+    warpgroups: int  # that multiply, sharing the rows
+    stages: int
+    depth: int = 64
+    cluster_rows: int = 1  # CTAs above one another, which share their weights by multicast
+    cluster_columns: int = 1  # CTAs side by side, which share their activations
+    split: int = 1  # CTAs that share one tile's sum
+    band: int = 8
+    trim: int = 1  # launch the fewest CTAs that keep the number of waves
+
+    @property
+    def threads(self) -> int:
+        return (self.warpgroups + 1) * 128
+
+    @property
+    def cluster(self) -> int:
+        return self.cluster_rows * self.cluster_columns * self.split
+
+
+@dataclass(frozen=True)
+class Mma:
+    """The Ampere form."""
+
+    kind: ClassVar[str] = "mma"
+    rows: int
+    columns: int
+    depth: int
+    warp_rows: int  # warps above one another
+    warp_columns: int
+    stages: int
+    split: int = 1  # warps that share one tile's sum
+    band: int = 8
+
+    @property
+    def threads(self) -> int:
+        return self.warp_rows * self.warp_columns * self.split * 32
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """A product, and for a grouped one the tensor that deals its rows out to its batch."""
+
+    product: Product
+    counts: Buffer | None = None
+
+    @property
+    def dtype(self) -> str:
+        return ex.dtype_of(self.product.w)
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the weights lie [k, n]."""
+        return weight_run(self.product)[0] == "kn"
+
+    def layouts(self) -> tuple[tma.Layout | None, tma.Layout | None]:
+        product = self.product
+        axes = (product.depth, product.columns) if self.transposed else (product.columns, product.depth)
+        return tma.layout_of(product.x, product.rows, product.depth), tma.layout_of(product.w, *axes)
+
+    def out_load(self) -> ir.TensorLoad:
+        return self.product.out[self.product.out_index]
+
+    def tiling(self, rows: int, columns: int, band: int) -> Tiling:
+        sizes = (self.product.batch.size, self.product.rows.size, self.product.columns.size)
+        if self.counts is None:
+            return Tiling(*sizes, rows, columns, band)
+        return GroupedTiling(*sizes, rows, columns, band, self.counts)
+
+    def describe(self, m: int) -> Problem:
+        return Problem(
+            m=1 << (m - 1).bit_length(),
+            n=ex.static(self.product.columns.size) or SYMBOLIC,
+            k=self.product.k,
+            dtype=self.dtype,
+            batch=ex.static(self.product.batch.size) or SYMBOLIC,
+            layout="kn" if self.transposed else "nk",
+            tma=all(layout is not None for layout in self.layouts()),
+            grouped=self.counts is not None,
+        )

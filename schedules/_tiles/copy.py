@@ -1,0 +1,78 @@
+"""The staged pipeline on Ampere: all threads copy 16-byte pieces, in groups that land in order."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tvm import tirx
+from tvm.tirx import Expr
+
+from tirsched.schedules import _expr as ex
+from tirsched.schedules._tiles import code, halves, memory
+from tirsched.schedules._tiles.code import Value
+from tirsched.schedules._tiles.shared import SharedTile
+
+PIECE = 8  # 16-bit values in 16 bytes
+
+
+@dataclass(frozen=True)
+class Window:
+    """A matrix in global memory, seen from a tile's corner."""
+
+    element: Callable[[Value, Value], Expr]
+    rows: Value | None  # how many exist; `None` where the whole tile is known to
+    columns: Value | None
+    aligned: bool = True  # `element` is a plain load, and pieces are whole and 16-byte aligned
+
+    def has(self, row: Value, column: Value) -> Expr:
+        limits = ((row, self.rows), (column, self.columns))
+        return ex.all_of(ex.i32(at) < limit for at, limit in limits if limit is not None)
+
+
+class Pieces:
+    """Deals a tile's pieces to `threads` threads, neighbours taking neighbouring ones."""
+
+    def __init__(self, tile: SharedTile, thread: Expr, threads: int) -> None:
+        across = tile.panel_columns // PIECE
+        self.tile, self.pass_rows = tile, threads // across
+        self.row, self.column = thread // across, thread % across * PIECE
+        self.cursor = tile.cursor(self.row, self.column)
+
+    def each(self, offset: Value = 0) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """This thread's `(row, column, address)`, in the tile that lies `offset` bytes further."""
+        cursor = self.cursor.moved(offset)
+        for row in range(0, self.tile.rows, self.pass_rows):
+            whole_pass = row + self.pass_rows <= self.tile.rows
+            with code.when(whole_pass or self.row + row < self.tile.rows):
+                for column in range(0, self.tile.columns, self.tile.panel_columns):
+                    yield self.row + row, self.column + column, cursor.address(row, column)
+
+    def load(self, source: Window, offset: Value = 0) -> None:
+        """Starts filling the tile. What lies outside `source` becomes zero, and is never read."""
+        for row, column, address in self.each(offset):
+            if source.aligned:
+                size = ex.u32(code.select(source.has(row, column), 16, 0))
+                first = tirx.address_of(source.element(row, column))
+                code.ptx("cp.async.cg.shared.global.L2::128B", ex.u32(address), first, 16, size)
+            else:
+                values = [_element_or_zero(source, row, column + at) for at in range(PIECE)]
+                memory.store_shared(address, list(map(halves.join, values[::2], values[1::2])))
+
+    def store(self, target: Window) -> None:
+        for row, column, address in self.each():
+            words = memory.load_shared(address, 4)
+            with code.when(target.has(row, column)):
+                memory.store_global(target.element(row, column), words)
+
+
+def _element_or_zero(source: Window, row: Expr, column: Expr) -> Expr:
+    value = source.element(row, column)
+    return tirx.if_then_else(source.has(row, column), value, ex.cast(ex.dtype_of(value), 0))
+
+
+def commit() -> None:
+    code.ptx("cp.async.commit_group")
+
+
+def wait(pending: int) -> None:
+    """Until at most `pending` of this thread's groups are under way. Others' need a barrier too."""
+    code.ptx("cp.async.wait_group", pending)

@@ -1,0 +1,129 @@
+"""A warp's share of a float32 tile, in the layout that `mma` and `wgmma` both accumulate in."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tvm import tirx
+from tvm.script import tirx as T
+from tvm.tirx import Expr
+
+from tirsched.schedules._expr import u32
+from tirsched.schedules._tiles import code, halves
+from tirsched.schedules._tiles.code import Value
+from tirsched.schedules._tiles.launch import ALL_LANES
+
+BAND, BLOCK = 16, 8  # one instruction's rows and columns
+_PIN = '__device__ __forceinline__ void pin(float& r) { asm volatile("" : "+f"(r) :: "memory"); }\n'
+
+Operand = list[list[list[Expr]]]  # [band][16 of depth] to four registers of 16-bit pairs
+
+
+@dataclass(frozen=True)
+class Line:
+    """What one lane holds of one row."""
+
+    row: Expr
+    values: list[Expr]  # at the fragment's `column_steps`
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """Bands of 16 rows, cut into blocks of 8 columns.
+
+    In each block lane `l` holds columns `l % 4 * 2` and the next, of rows `l // 4` and 8 below.
+    """
+
+    bands: list[list[Expr]]
+    lane: Expr
+    first_row: Value
+    first_column: Value
+    band_stride: int
+
+    @staticmethod
+    def empty(
+        bands: int, columns: int, lane: Expr, row: Value, column: Value = 0, band_stride: int = BAND
+    ) -> "Fragment":
+        values = [code.registers("fragment", columns // 2, "float32") for _ in range(bands)]
+        return Fragment(values, lane, row, column, band_stride)
+
+    @property
+    def columns(self) -> int:
+        return len(self.bands[0]) * 2
+
+    @property
+    def registers(self) -> list[Expr]:
+        return [value for band in self.bands for value in band]
+
+    def block(self, band: int, block: int) -> list[Expr]:
+        return self.bands[band][4 * block : 4 * block + 4]
+
+    def band_row(self, band: int) -> Value:
+        return self.first_row + band * self.band_stride
+
+    @property
+    def lane_column(self) -> Expr:
+        return self.first_column + self.lane % 4 * 2
+
+    @property
+    def column_steps(self) -> list[int]:
+        """Each of a line's values lies this far right of `lane_column`."""
+        return [block + odd for block in range(0, self.columns, BLOCK) for odd in (0, 1)]
+
+    def line(self, band: int, half: int) -> Line:
+        values = [v for index, v in enumerate(self.bands[band]) if index // 2 % 2 == half]
+        return Line(self.band_row(band) + self.lane // 4 + 8 * half, values)
+
+    @property
+    def lines(self) -> list[Line]:
+        return [self.line(band, half) for band in range(len(self.bands)) for half in (0, 1)]
+
+    def elements(self) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """`(row, column, register)`."""
+        for line in self.lines:
+            for step, value in zip(self.column_steps, line.values, strict=True):
+                yield line.row, self.lane_column + step, value
+
+    def fill(self, value: float) -> None:
+        for register in self.registers:
+            code.assign(register, value)
+
+    def update(self, function: Callable[[Expr, Expr, Expr], Expr]) -> None:
+        """Replaces each element by `function(row, column, value)`."""
+        for row, column, value in self.elements():
+            code.assign(value, function(row, column, value))
+
+    def pin(self) -> None:
+        """Keeps the compiler from moving work on these registers across an asynchronous product."""
+        for register in self.registers:
+            code.emit(T.cuda.func_call("pin", register, source_code=_PIN))
+
+    def as_operand(self, dtype: str, into: Operand | None = None) -> Operand:
+        """Rounds the tile into the left operand of another product: the two layouts coincide."""
+        operand = into or empty_operand(len(self.bands), self.columns)
+        for band, steps in zip(self.bands, operand, strict=True):
+            words = [word for step in steps for word in step]
+            for word, low, high in zip(words, band[::2], band[1::2], strict=True):
+                code.assign(word, halves.pack(dtype, low, high))
+        return operand
+
+
+def empty_operand(bands: int, depth: int) -> Operand:
+    return [[code.registers("operand", 4) for _ in range(depth // 16)] for _ in range(bands)]
+
+
+def fold(values: list[Expr], combine: Callable[[Expr, Expr], Expr], chains: int = 2) -> Expr:
+    """Combines one lane's values in a few independent chains, to hide each step's latency."""
+    partial = [code.variable("partial", value) for value in values[:chains]]
+    for index, value in enumerate(values[chains:]):
+        code.assign(partial[index % chains], combine(partial[index % chains], value))
+    for other in partial[1:]:
+        code.assign(partial[0], combine(partial[0], other))
+    return partial[0]
+
+
+def across_row(value: Expr, combine: Callable[[Expr, Expr], Expr] = tirx.Add) -> Expr:
+    """Combines the four lanes that share a row. All of them get the result."""
+    for distance in (1, 2):
+        other = code.computed("shfl_sync.bfly.b32", "float32", value, u32(distance), u32(31), ALL_LANES)
+        value = code.variable("across", combine(value, other))
+    return value

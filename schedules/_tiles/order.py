@@ -1,0 +1,121 @@
+"""The tile scheduler: how many CTAs there are, and which tiles each takes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tvm import tirx
+from tvm.tirx import Buffer, Expr
+
+from tirsched.schedules import _expr as ex
+from tirsched.schedules._hardware import ceil_div
+from tirsched.schedules._tiles import code
+from tirsched.schedules._tiles.code import Value
+
+
+def fewest_workers(tiles: Value, slots: int) -> Value:
+    """As few as need no more waves than `slots` would: the rest only contend for L2 and power."""
+    return ceil_div(tiles, ceil_div(tiles, slots))
+
+
+def banded(index: Expr, row_tiles: Value, column_tiles: Value, band: int) -> tuple[Expr, Expr]:
+    """The `index`-th `(row tile, column tile)`.
+
+    Tiles go down a band of rows before they go across, so that those in flight share operands in
+    L2. Every other band runs backwards, starting on the columns that are still there.
+    """
+    number, within = code.divide(index, band * column_tiles)
+    column, row = code.divide(within, tirx.min(ex.i32(row_tiles) - number * band, band))
+    return number * band + row, code.select(number % 2 == 0, column, ex.i32(column_tiles) - 1 - column)
+
+
+@dataclass(frozen=True)
+class Tile:
+    b: Expr
+    row: Expr
+    column: Expr
+    row_end: Expr  # of its matrix, or its group
+    has_terms: Expr | bool = True  # false past the last group, where the output is zero
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A batch of matrices, cut into tiles."""
+
+    batch: Expr
+    rows: Expr
+    columns: Expr
+    tile_rows: int
+    tile_columns: int
+    band: int
+
+    @property
+    def column_tiles(self) -> Expr:
+        return ceil_div(self.columns, self.tile_columns)
+
+    @property
+    def most_tiles(self) -> Expr:
+        return ex.simplify(self.batch * ceil_div(self.rows, self.tile_rows) * self.column_tiles)
+
+    @property
+    def rows_are_whole(self) -> bool:
+        return ex.static(self.rows % self.tile_rows) == 0
+
+    @contextmanager
+    def each(self, first: Expr, stride: Value | None) -> Iterator[Tile]:
+        """Tiles `first`, `first + stride` and so on; only the first if there is no stride."""
+        row_tiles = ceil_div(self.rows, self.tile_rows)
+        with _indices(first, stride, ex.i32(self.most_tiles)) as index:
+            b, within = code.divide(index, row_tiles * self.column_tiles)
+            yield self._tile(b, within, row_tiles, 0, ex.i32(self.rows))
+
+    def _tile(self, b: Expr, index: Expr, row_tiles: Value, first_row: Value, end: Expr) -> Tile:
+        row, column = banded(index, row_tiles, self.column_tiles, self.band)
+        row = code.variable("tile_row", first_row + row * self.tile_rows)
+        return Tile(b, row, code.variable("tile_column", column * self.tile_columns), end)
+
+
+@dataclass(frozen=True)
+class GroupedTiling(Tiling):
+    """`rows` shared out among `batch` groups by a tensor of counts that only the GPU sees."""
+
+    counts: Buffer
+
+    @property
+    def most_tiles(self) -> Expr:
+        """Each group may leave one tile partly empty, and so may the rows that none claims."""
+        return ex.simplify((self.rows // self.tile_rows + self.batch + 1) * self.column_tiles)
+
+    @property
+    def rows_are_whole(self) -> bool:
+        return False
+
+    @contextmanager
+    def each(self, first: Expr, stride: Value | None) -> Iterator[Tile]:
+        groups, rows, across = ex.i32(self.batch), ex.i32(self.rows), ex.i32(self.column_tiles)
+        group = code.variable("group", -1)
+        row, end, passed, tiles = (code.variable(n, 0) for n in ("row", "end", "passed", "tiles"))
+        with _indices(first, stride, ex.i32(self.most_tiles)) as index:
+            # Indices only grow, so the walk over the groups resumes where it stopped.
+            with code.repeat_while(tirx.all(group <= groups, index >= passed + tiles * across)):
+                code.assign(group, group + 1)
+                code.assign(passed, passed + tiles * across)
+                code.assign(row, end)
+                count = tirx.if_then_else(group < groups, self.counts[group], rows)
+                taken = code.variable("taken", tirx.min(tirx.max(count, 0), rows - row))
+                code.assign(end, row + taken)  # in one expression, TVM would add first and overflow
+                code.assign(tiles, ceil_div(end - row, self.tile_rows))
+            with code.when(group <= groups):
+                tile = self._tile(tirx.min(group, groups - 1), index - passed, tiles, row, end)
+                yield Tile(tile.b, tile.row, tile.column, end, group < groups)
+
+
+@contextmanager
+def _indices(first: Expr, stride: Value | None, end: Expr) -> Iterator[Expr]:
+    index = code.variable("tile", first)
+    if stride is None:
+        yield index
+        return
+    with code.repeat_while(index < end):
+        yield index
+        code.assign(index, index + ex.i32(stride))

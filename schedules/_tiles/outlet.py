@@ -1,0 +1,84 @@
+"""The epilogue's way out: fragments pass through shared memory, so that whole rows are stored."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from tvm.tirx import Expr
+
+from tirsched.schedules._expr import static, u32
+from tirsched.schedules._hardware import WARP
+from tirsched.schedules._tiles import code, launch, memory
+from tirsched.schedules._tiles.copy import Pieces, Window
+from tirsched.schedules._tiles.fragment import BAND, BLOCK
+from tirsched.schedules._tiles.shared import SharedTile, tile_bytes
+
+_WIDTHS = (64, 32, 16, 8)
+SLOT_BYTES = tile_bytes(BAND, _WIDTHS[0])
+
+
+def strips(columns: int) -> Iterator[tuple[int, int]]:
+    """`(first column, width)` of the strips that a band leaves in."""
+    first = 0
+    while first < columns:
+        width = next(width for width in _WIDTHS if first + width <= columns)
+        yield first, width
+        first += width
+
+
+class Outlet:
+    """One warp's own `slots` slots from `base` on, so that it waits for no other warp."""
+
+    def __init__(self, cta: launch.Cta, base: Expr, slots: int, by_tma: bool) -> None:
+        self.cta, self.base, self.slots, self.by_tma = cta, base, slots, by_tma
+        self._strips = 0
+
+    def put(
+        self,
+        blocks: Sequence[Sequence[Expr]],
+        target: Window,
+        tma_store: Callable[[SharedTile], None],
+        tma_may_clip: Expr | bool = True,
+    ) -> None:
+        """Stores a strip, given as each block's upper and lower register of 16-bit pairs.
+
+        TMA stops only at the tensor's edge. Where `tma_may_clip` is false the lanes store instead.
+        """
+        slot = self.base + self._strips % self.slots * SLOT_BYTES
+        tile = SharedTile.at(slot, BAND, len(blocks) * BLOCK)
+        # Which slot the previous tile ended on is not tracked, so the first strip waits for all.
+        self._await_slots(self.slots - 1 if self._strips else 0)
+        self._strips += 1
+        launch.sync_warp()
+        self._write(tile, blocks)
+        if self.by_tma:
+            code.ptx("fence.proxy.async.shared::cta")
+        launch.sync_warp()
+        if self.by_tma:
+            with launch.one_lane():
+                with code.when(tma_may_clip):
+                    tma_store(tile)
+                code.ptx("cp.async.bulk.commit_group")
+        if not self.by_tma or not static(tma_may_clip):
+            with code.when(not self.by_tma or ~tma_may_clip):
+                Pieces(tile, self.cta.lane, WARP).store(target)
+
+    def drain(self) -> None:
+        """Before the CTA ends, or the slots are put to another use."""
+        self._await_slots(0)
+
+    def _await_slots(self, pending: int) -> None:
+        if self.by_tma:
+            code.ptx("cp.async.bulk.wait_group.read", pending)
+
+    def _write(self, tile: SharedTile, blocks: Sequence[Sequence[Expr]]) -> None:
+        lane = self.cta.lane
+        if self.cta.gpu.hopper and len(blocks) > 1:
+            cursor = tile.cursor(lane % 16, lane // 16 * BLOCK)
+            for block in range(0, len(blocks), 2):
+                address = u32(cursor.address(0, block * BLOCK))
+                words = [*blocks[block], *blocks[block + 1]]
+                code.ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16", address, *words)
+        else:
+            cursor = tile.cursor(lane // 4, lane % 4 * 2)
+            for block, words in enumerate(blocks):
+                for half, word in enumerate(words):
+                    memory.store_shared(cursor.address(8 * half, block * BLOCK), [word])

@@ -1,0 +1,118 @@
+"""The staged pipeline on Hopper: a ring of slots between a producer warp and consumer warps."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tvm.tirx import Expr
+
+from tirsched.schedules._expr import u32
+from tirsched.schedules._hardware import REGISTERS_PER_SM
+from tirsched.schedules._tiles import code, launch
+from tirsched.schedules._tiles.code import Value
+from tirsched.schedules._tiles.wgmma import WARPGROUP
+
+_BARRIER = 8
+
+
+def barrier_bytes(stages: int) -> int:
+    return 2 * stages * _BARRIER
+
+
+class Position:
+    """A slot of the ring, and the parity of the lap."""
+
+    def __init__(self, stages: int) -> None:
+        self.stages = stages
+        self.slot, self.lap = code.variable("slot", 0), code.variable("lap", 0)
+
+    def advance(self) -> None:
+        wraps = code.variable("wraps", self.slot == self.stages - 1)
+        code.assign(self.lap, code.select(wraps, self.lap ^ 1, self.lap))
+        code.assign(self.slot, code.select(wraps, 0, self.slot + 1))
+
+
+class Ring:
+    """Each slot has a barrier that says it is full, and one that says it is free again.
+
+    With multicast, `sharers` CTAs write into each other's slots, so all must free them.
+    """
+
+    def __init__(self, cta: launch.Cta, stages: int, consumer_warps: int, sharers: int = 1) -> None:
+        self.cta, self.stages, self.sharers = cta, stages, sharers
+        self._full = cta.shared(barrier_bytes(stages), _BARRIER)
+        self._free = self._full + stages * _BARRIER
+        with code.when(cta.thread < stages):
+            for first, arrivals in ((self._full, 1), (self._free, consumer_warps * sharers)):
+                code.ptx("mbarrier.init.shared::cta.b64", u32(first + cta.thread * _BARRIER), u32(arrivals))
+
+    def start(self) -> Position:
+        return Position(self.stages)
+
+    def claim(self, at: Position, size: Value) -> Expr:
+        """Waits for a free slot. Returns the barrier on which `size` bytes of copies must land."""
+        _await(self._free + at.slot * _BARRIER, at.lap ^ 1)
+        full = self._full + at.slot * _BARRIER
+        code.ptx("mbarrier.arrive.expect_tx.shared::cta.b64", u32(full), u32(size))
+        return full
+
+    def await_full(self, at: Position) -> None:
+        _await(self._full + at.slot * _BARRIER, at.lap)
+
+    def release(self, slot: Expr) -> None:
+        """Every consumer warp calls this once it has read the slot."""
+        free, lane = self._free + slot * _BARRIER, self.cta.lane
+        if self.sharers == 1:
+            code.ptx("mbarrier.arrive.shared::cta.b64", u32(free), pred=lane < 1)
+        else:
+            remote = launch.in_peer(free, lane % self.sharers)
+            code.ptx("mbarrier.arrive.shared::cluster.b64", u32(remote), pred=lane < self.sharers)
+
+
+def _await(barrier: Expr, parity: Expr) -> None:
+    done = code.variable("done", 0, "uint32")
+    with code.repeat_while(done == u32(0)):
+        code.ptx("mbarrier.try_wait.parity.shared::cta.b64", done, u32(barrier), u32(parity))
+
+
+def publish_barriers(cta: launch.Cta) -> None:
+    """Makes new rings visible to the copy engine, and to the cluster."""
+    code.ptx("fence.mbarrier_init.release.cluster")
+    code.ptx("fence.proxy.async.shared::cta")
+    cta.sync_cluster()
+
+
+class Roles:
+    """Warpgroup 0 produces, and gives most of its registers to the others, which consume."""
+
+    def __init__(self, cta: launch.Cta, producer_registers: int = 40) -> None:
+        self.warp = cta.uniform_warp()
+        self.consumers = cta.threads // WARPGROUP - 1
+        self._producer_registers = producer_registers
+
+    @property
+    def consumer_warp(self) -> Expr:
+        return self.warp - 4
+
+    @contextmanager
+    def producer(self) -> Iterator[None]:
+        with code.when(self.warp < 4):
+            if self.consumers > 1:
+                code.ptx("setmaxnreg.dec.sync.aligned.u32", self._producer_registers)
+            yield
+
+    @contextmanager
+    def consumer(self) -> Iterator[None]:
+        """Must follow `producer` directly: ptxas wants the roles to be one `if` and its `else`."""
+        with code.otherwise():
+            if self.consumers > 1:
+                limit = consumer_registers(self.consumers, self._producer_registers)
+                code.ptx("setmaxnreg.inc.sync.aligned.u32", limit)
+            yield
+
+
+def consumer_registers(consumers: int, producer_registers: int = 40) -> int:
+    """The registers of each consumer thread: the CTA's own, less the producer's."""
+    if consumers == 1:
+        return 255
+    at_launch = REGISTERS_PER_SM // (WARPGROUP * (consumers + 1)) // 8 * 8
+    return (at_launch * (consumers + 1) - producer_registers) // consumers // 8 * 8

@@ -1,0 +1,127 @@
+"""Hopper's copy engine: whole tiles between a tensor and shared memory, clipped at its edges."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tvm import ir, tirx
+from tvm.script import tirx as T
+from tvm.tirx import Buffer, Expr, Var
+
+from tirsched.schedules import _expr as ex
+from tirsched.schedules._product.description import Axes
+from tirsched.schedules._tiles import code
+from tirsched.schedules._tiles.code import Value
+from tirsched.schedules._tiles.launch import Cta
+from tirsched.schedules._tiles.shared import ITEM, SharedTile
+
+_MAX_RANK = 5
+_SWIZZLE_MODE = {16: 0, 32: 1, 64: 2, 128: 3}
+_FETCH_256_BYTES = 3
+
+
+class _Dimension(NamedTuple):
+    extent: Expr
+    stride: Expr  # bytes
+    coordinate: Expr
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tensor as a stack of matrices, its dimensions listed from the innermost."""
+
+    tensor: Buffer
+    dimensions: list[_Dimension]
+    row: Var
+    column: Var
+
+    def coordinates(self, row: Value, column: Value, others: Mapping[Var, Expr]) -> list[Expr]:
+        values = {**others, self.row: ex.i64(row), self.column: ex.i64(column)}
+        return [ex.i32(ex.substitute(d.coordinate, values)) for d in self.dimensions]
+
+
+def layout_of(load: Expr, rows: Axes, columns: Axes) -> Layout | None:
+    """How `load` walks its tensor, if TMA can address that."""
+    if not isinstance(load, ir.TensorLoad) or ex.item_bytes(load.source.dtype) != ITEM:
+        return None
+    row, column = Var("row", "int64"), Var("column", "int64")
+    shape = [ex.i64(extent) for extent in load.source.shape]
+    strides = [ex.simplify(math.prod(shape[d + 1 :], start=ex.i64(ITEM))) for d in range(len(shape))]
+    dimensions = [
+        _Dimension(*parts)
+        for parts in zip(shape, strides, load.indices, strict=True)
+        if ex.static(parts[0]) != 1
+    ]
+    for axes, merged in ((rows, row), (columns, column)):
+        if not _merge(dimensions, axes, merged):
+            return None
+    innermost, *outer = dimensions = dimensions[::-1]
+    addressable = (
+        len(dimensions) <= _MAX_RANK
+        and innermost.coordinate.same_as(column)
+        and load.source.data_alignment % 16 == 0
+        and all(ex.static(ex.simplify(d.stride % 16)) == 0 for d in outer)
+        and not ex.loads([d.coordinate for d in outer])
+    )
+    return Layout(load.source, dimensions, row, column) if addressable else None
+
+
+def _merge(dimensions: list[_Dimension], axes: Axes, merged: Var) -> bool:
+    """Makes one dimension of those that `axes` index, if they are adjacent and in order."""
+    places = [at for at, d in enumerate(dimensions) if ex.used(d.coordinate, axes.extents)]
+    if not places or len(places) != len(axes.extents):
+        return False
+    span = slice(places[0], places[0] + len(places))
+    for depth, (d, (axis, extent)) in enumerate(zip(dimensions[span], axes.extents.items(), strict=True)):
+        if not d.coordinate.same_as(axis) or (depth and not ex.same(d.extent, extent)):
+            return False
+    dimensions[span] = [_Dimension(axes.size, dimensions[span][-1].stride, merged)]
+    return True
+
+
+class TensorMap:
+    """Moves boxes of `rows` rows, one swizzled panel wide. One lane of a warp does each call."""
+
+    def __init__(self, cta: Cta, layout: Layout, rows: int, panel_columns: int) -> None:
+        self.layout, self.rows = layout, rows
+        storage = T.tvm_stack_alloca("tensormap", 1)
+        handle, dimensions = Var("tensor_map", storage.ty), layout.dimensions
+        box = [{layout.row: rows, layout.column: panel_columns}.get(d.coordinate, 1) for d in dimensions]
+        encode = T.call_packed(
+            "runtime.cuTensorMapEncodeTiled",
+            *(handle, str(layout.tensor.dtype), len(dimensions), layout.tensor.data),
+            *(d.extent for d in dimensions),
+            *(d.stride for d in dimensions[1:]),
+            *box,
+            *[1] * len(dimensions),
+            *(0, _SWIZZLE_MODE[panel_columns * ITEM], _FETCH_256_BYTES, 0),
+        )
+        cta.host += [tirx.Bind(handle, storage), tirx.Evaluate(encode)]
+        self.address = tirx.address_of(handle)
+        self.copy = f"cp.async.bulk.tensor.{len(dimensions)}d"
+
+    def prefetch_descriptor(self) -> None:
+        code.ptx("prefetch.tensormap", self.address)
+
+    def load(
+        self,
+        tile: SharedTile,
+        row: Value,
+        column: Value,
+        others: Mapping[Var, Expr],
+        barrier: Expr,
+        peers: Value | None = None,
+    ) -> None:
+        """`peers` is a mask of the cluster's CTAs that all receive the tile."""
+        name = f"{self.copy}.shared::cluster.global.mbarrier::complete_tx::bytes"
+        multicast = [] if peers is None else [ex.cast("uint16", peers)]
+        for panel in range(tile.panels):
+            at = self.layout.coordinates(row, column + panel * tile.panel_columns, others)
+            target = ex.u32(tile.base + panel * tile.panel_bytes)
+            suffix = ".multicast::cluster" * len(multicast)
+            code.ptx(name + suffix, target, self.address, *at, ex.u32(barrier), *multicast)
+
+    def store(self, tile: SharedTile, row: Value, column: Value, others: Mapping[Var, Expr]) -> None:
+        at = self.layout.coordinates(row, column, others)
+        code.ptx(f"{self.copy}.global.shared::cta.bulk_group", self.address, *at, ex.u32(tile.base))

@@ -1,0 +1,75 @@
+"""The tile product on Hopper: a warpgroup's asynchronous instruction, fed from shared memory."""
+
+from tvm import tirx
+from tvm.script import tirx as T
+from tvm.tirx import Expr
+
+from tirsched.schedules._expr import u32
+from tirsched.schedules._tiles import code
+from tirsched.schedules._tiles.code import Value
+from tirsched.schedules._tiles.fragment import Fragment, Operand
+from tirsched.schedules._tiles.halves import PTX_TYPE
+from tirsched.schedules._tiles.shared import ITEM, SharedTile
+
+WARPGROUP = 128
+ROWS = 64  # of one instruction; each of the four warps holds 16
+_SWIZZLE_MODE = {128: 1, 64: 2, 32: 3}
+
+
+def accumulator(rows: int, columns: int, warp: Expr, lane: Expr) -> Fragment:
+    """`rows` for each warpgroup. `warp` counts from the first warp that multiplies."""
+    first_row = warp // 4 * rows + warp % 4 * 16
+    return Fragment.empty(rows // ROWS, columns, lane, first_row, band_stride=ROWS)
+
+
+def multiply(
+    dtype: str,
+    c: Fragment,
+    a: SharedTile | Operand,
+    b: SharedTile,
+    b_transposed: bool = False,
+    accumulate: bool = True,
+) -> None:
+    """Starts `c (+)= a b^T`, or `a b` if `b_transposed`, as one group for `wait` to count."""
+    kind, depth = PTX_TYPE[dtype], b.rows if b_transposed else b.columns
+    name = f"wgmma.mma_async.sync.aligned.m64n{c.columns}k16.f32.{kind}.{kind}"
+    right = _Descriptors(b, b_transposed)
+    left = _Descriptors(a, False) if isinstance(a, SharedTile) else a
+    code.ptx("wgmma.fence.sync.aligned")
+    for step in range(depth // 16):
+        keep = T.ptx.pred(int(accumulate or step > 0))
+        for index, band in enumerate(c.bands):
+            if isinstance(left, _Descriptors):
+                operands = [left.at(step, index * ROWS), right.at(step), keep, 1, 1, 0]
+            else:
+                operands = [*left[index][step], right.at(step), keep, 1, 1]
+            code.ptx(name, *band, *operands, int(b_transposed))
+    code.ptx("wgmma.commit_group.sync.aligned")
+
+
+def wait(pending: int, finished: Fragment | None = None) -> None:
+    """Until at most `pending` groups are running. `finished` may be read afterwards."""
+    code.ptx("wgmma.wait_group.sync.aligned", pending)
+    if finished is not None:
+        finished.pin()
+
+
+class _Descriptors:
+    """How the instruction is told where an operand lies. Its fields count 16-byte units."""
+
+    def __init__(self, tile: SharedTile, transposed: bool) -> None:
+        self.tile, self.transposed = tile, transposed
+        between_panels = tile.panel_bytes // 16 if transposed else 1
+        self.low = code.variable("descriptor", (tile.base & 0x3FFFF) // 16 + (between_panels << 16))
+        between_row_groups = 8 * tile.swizzle // 16
+        self.high = tirx.const((between_row_groups | _SWIZZLE_MODE[tile.swizzle] << 30), "uint32")
+
+    def at(self, step: int, row: Value = 0) -> Expr:
+        tile = self.tile
+        if self.transposed:
+            offset = step * 16 * tile.swizzle
+        else:
+            panel, byte = divmod(step * 16 * ITEM, tile.swizzle)
+            offset = panel * tile.panel_bytes + byte + row * tile.swizzle
+        low = u32(self.low + offset // 16)
+        return code.computed("mov.b64", "uint64", low, self.high)

@@ -1,0 +1,48 @@
+"""Runs a scheduled function's lowered TensorIR on the CPU, warp by warp.
+
+It is strict where a GPU is forgiving: an access out of bounds or a deadlock raises, fresh memory
+holds NaN, and asynchronous work lands as late as it may, so that a missing wait gives a wrong result.
+"""
+
+import ml_dtypes
+import numpy as np
+import torch
+import tvm
+from tvm import tirx
+
+from emulator.interpreter import Compiler
+from emulator.machine import Memory, Warp
+
+
+def emulated(func, target):
+    """A callable like the one that `tvm.compile` makes, on CPU tensors."""
+    lowered = []
+
+    @tvm.instrument.pass_instrument
+    class Capture:
+        def run_before_pass(self, mod, info):
+            if info.name.endswith("SplitHostDevice"):
+                lowered.extend(mod.functions.values())
+
+    with target, tvm.transform.PassContext(instruments=[Capture()]):
+        tvm.compile(func, target)
+    (main,) = lowered
+    body = Compiler().statement(main.body)
+
+    def call(*tensors):
+        host = Warp(None, 0, {})
+        for buffer, tensor in zip(main.params, tensors, strict=True):
+            assert tensor.is_contiguous() and tensor.dtype == getattr(torch, str(buffer.dtype))
+            host.values[hash(buffer)] = Memory(tensor.reshape(-1).view(torch.uint8).numpy())
+            for extent, size in zip(buffer.shape, tensor.shape, strict=True):
+                if isinstance(extent, tirx.Var):
+                    assert host.values.setdefault(hash(extent), np.int64(size)) == size
+                elif isinstance(extent, tirx.IntImm):
+                    assert extent.value == size
+        with np.errstate(all="ignore"):
+            assert not list(body(host) or ()), "the host waited"
+
+    return call
+
+
+assert np.dtype("bfloat16") == ml_dtypes.bfloat16  # importing it teaches NumPy the name

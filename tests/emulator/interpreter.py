@@ -1,0 +1,279 @@
+"""Turns lowered TensorIR into Python closures over a `Warp`, whose values have 32 lanes.
+
+A statement's closure returns `None`, or a generator if it may have to wait.
+"""
+
+import operator
+
+import numpy as np
+import tvm
+
+from emulator import ptx
+from emulator.machine import (
+    LANES,
+    PEER_STRIDE,
+    POISON,
+    SHARED_START,
+    Memory,
+    Pointer,
+    Warp,
+    run_grid,
+)
+
+
+def _truncated(a, b):
+    return a / b if np.asarray(a).dtype.kind not in "iu" else np.sign(a) * np.sign(b) * (abs(a) // abs(b))
+
+
+_BINARY = {
+    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": _truncated, "Mod": np.fmod,
+    "FloorDiv": operator.floordiv, "FloorMod": operator.mod, "Min": np.fmin, "Max": np.fmax,
+    "EQ": operator.eq, "NE": operator.ne, "LT": operator.lt, "LE": operator.le, "GT": operator.gt,
+    "GE": operator.ge, "And": operator.and_, "Or": operator.or_, "BitwiseAnd": operator.and_,
+    "BitwiseOr": operator.or_, "BitwiseXor": operator.xor, "LShift": operator.lshift,
+    "RShift": operator.rshift,
+}  # fmt: skip
+_FUNCTIONS = {
+    "exp": np.exp, "exp2": np.exp2, "log": np.log, "log2": np.log2, "log1p": np.log1p, "tanh": np.tanh,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)), "fabs": np.abs, "likely": lambda x: x,
+}  # fmt: skip
+
+
+def _dtype(node):
+    return np.dtype(str(node.ty.dtype))
+
+
+def _masked(warp, mask, work):
+    outer, warp.mask = warp.mask, mask
+    result = work(warp)
+    warp.mask = outer
+    return result
+
+
+class Compiler:
+    def __init__(self):
+        self.launch = {}
+
+    def expression(self, node):
+        kind = type(node).__name__
+        if kind in _BINARY:
+            function, a, b = _BINARY[kind], self.expression(node.a), self.expression(node.b)
+            return lambda warp: function(a(warp), b(warp))
+        return getattr(self, f"_{kind}")(node)
+
+    def statement(self, node):
+        return getattr(self, f"_{type(node).__name__}")(node)
+
+    def _IntImm(self, node):
+        value = _dtype(node).type(node.value)
+        return lambda warp: value
+
+    _FloatImm = _IntImm
+
+    def _StringImm(self, node):
+        return lambda warp: str(node.value)
+
+    def _Var(self, node):
+        key = hash(node)
+        return lambda warp: warp.values[key]
+
+    def _Not(self, node):
+        a = self.expression(node.a)
+        return lambda warp: ~a(warp)
+
+    _BitwiseNot = _Not
+
+    def _Cast(self, node):
+        value, dtype = self.expression(node.value), _dtype(node)
+        return lambda warp: value(warp).astype(dtype)
+
+    def _Select(self, node):
+        parts = [self.expression(p) for p in (node.condition, node.true_value, node.false_value)]
+        return lambda warp: np.where(*(part(warp) for part in parts))
+
+    def _TensorLoad(self, node):
+        key, dtype, index = hash(node.source), _dtype(node), self.expression(node.indices[0])
+        if node.source.scope() == "local":
+            return lambda warp: warp.values[key][index(warp), LANES]
+
+        def load(warp):
+            result = np.zeros(32, dtype)
+            offsets = np.broadcast_to(index(warp), 32)[warp.mask].astype(np.int64) * dtype.itemsize
+            result[warp.mask] = warp.values[key].read(offsets, dtype)[:, 0]
+            return result
+
+        return load
+
+    def _Call(self, node):
+        name = node.op.name.split(".")[-1]
+        if name == "address_of" and isinstance(node.args[0], tvm.ir.TensorLoad):
+            (load,) = node.args
+            key, index, size = hash(load.source), self.expression(load.indices[0]), _dtype(load).itemsize
+            return lambda warp: Pointer(warp.values[key], np.broadcast_to(index(warp), 32).astype(np.int64) * size)
+        if name in ("func_call", "tvm_stack_alloca"):
+            return lambda warp: {}
+        if name == "elect_sync":
+            return lambda warp: (LANES == 0).astype(np.uint32)
+        arguments = [self.expression(argument) for argument in node.args]
+        first = arguments[0]
+        if name in ("address_of", "buffer_data") or isinstance(node.ty, tvm.ir.PointerType):
+            return first
+        if name == "reinterpret":
+            return lambda warp, dtype=_dtype(node): np.asarray(first(warp)).view(dtype)
+        if name == "cvta_generic_to_shared":
+            return lambda warp: (first(warp).offset + SHARED_START + warp.cta.rank * PEER_STRIDE).astype(np.uint32)
+        if name == "tvm_call_packed":
+            return lambda warp: ptx.encode_tensor_map(*(argument(warp) for argument in arguments[1:]))
+        if name == "if_then_else":
+
+            def branch(warp):
+                taken = first(warp)
+                sides = (_masked(warp, warp.mask & lanes, side) for lanes, side in zip((taken, ~taken), arguments[1:], strict=True))
+                return np.where(taken, *sides)
+
+            return branch
+        function, dtype = _FUNCTIONS[name], _dtype(node)
+        return lambda warp: function(first(warp).astype(np.float64)).astype(dtype)
+
+    def _Evaluate(self, node):
+        call = node.value
+        name = call.op.name if isinstance(call, tvm.ir.Call) else ""
+        if name.endswith("tvm_storage_sync"):
+            return lambda warp: ptx.Instruction(warp, [], []).bar_sync()
+        if not name.startswith("tirx.ptx."):
+            value = self.expression(call)
+            return lambda warp: value(warp) and None
+        *words, marker = [str(a.value) for a in call.args if isinstance(a, tvm.ir.StringImm)]
+        nodes = [a for a in call.args if not isinstance(a, tvm.ir.StringImm)]
+        guard = self.expression(nodes.pop()) if "pred" in marker.split(",") else None
+        operands = [ptx.Operand(self.expression(a), self._place(a)) for a in nodes]
+        method = ptx.find(name.removeprefix("tirx.ptx."))
+
+        def run(warp):
+            return method(ptx.Instruction(warp, words, operands))
+
+        return run if guard is None else lambda warp: _masked(warp, warp.mask & guard(warp), run)
+
+    def _place(self, node):
+        if isinstance(node, tvm.ir.TensorLoad) and node.source.scope() == "local":
+            key, index = hash(node.source), self.expression(node.indices[0])
+            return lambda warp: warp.values[key][index(warp)]
+        return None
+
+    def _BufferStore(self, node):
+        key, index, value = hash(node.buffer), self.expression(node.indices[0]), self.expression(node.value)
+        dtype, local = np.dtype(str(node.buffer.dtype)), node.buffer.scope() == "local"
+
+        def store(warp):
+            at, values = index(warp), value(warp)
+            if local and not np.ndim(at):
+                return np.copyto(warp.values[key][at], values, where=warp.mask)
+            at, values = (np.broadcast_to(v, 32)[warp.mask] for v in (at, values))
+            if local:
+                warp.values[key][at, LANES[warp.mask]] = values
+            else:
+                warp.values[key].write(at.astype(np.int64) * dtype.itemsize, values.astype(dtype)[:, None])
+
+        return store
+
+    def _Bind(self, node):
+        key, value = hash(node.var), self.expression(node.value)
+        return lambda warp: warp.values.__setitem__(key, value(warp))
+
+    def _DeclBuffer(self, node):
+        key, data = hash(node.buffer), self.expression(node.data)
+        return lambda warp: warp.values.__setitem__(key, data(warp))
+
+    def _AllocBuffer(self, node):
+        key, scope, dtype = hash(node.buffer), node.buffer.scope(), np.dtype(str(node.buffer.dtype))
+        launch, declared = self.launch, int(node.buffer.shape[0])
+
+        def allocate(warp):
+            size = launch.get("arena", declared) if scope == "shared.dyn" else declared
+            if scope == "local":
+                warp.values[key] = np.full((size, 32 * dtype.itemsize), POISON, np.uint8).view(dtype)
+                return
+            if key not in warp.cta.allocations:
+                warp.cta.allocations[key] = Memory(np.full(size * dtype.itemsize, POISON, np.uint8))
+            warp.values[key] = warp.cta.arena = warp.cta.allocations[key]
+
+        return allocate
+
+    def _SeqStmt(self, node):
+        steps = [self.statement(item) for item in node.seq]
+
+        def run(warp):
+            for step in steps:
+                if waiting := step(warp):
+                    yield from waiting
+
+        return run
+
+    def _IfThenElse(self, node):
+        condition = self.expression(node.condition)
+        sides = [self.statement(side) for side in (node.then_case, node.else_case) if side is not None]
+
+        def run(warp):
+            outer, taken = warp.mask, condition(warp)
+            for lanes, side in zip((outer & taken, outer & ~taken), sides, strict=False):
+                if lanes.any():
+                    warp.mask = lanes
+                    yield from side(warp) or ()
+            warp.mask = outer
+
+        return run
+
+    def _While(self, node):
+        condition, body = self.expression(node.condition), self.statement(node.body)
+
+        def run(warp):
+            outer = warp.mask
+            while (lanes := warp.mask & condition(warp)).any():
+                warp.mask = lanes
+                yield from body(warp) or ()
+            warp.mask = outer
+
+        return run
+
+    def _For(self, node):
+        key, kind, body = hash(node.loop_var), _dtype(node.loop_var).type, self.statement(node.body)
+        first, extent = self.expression(node.min), self.expression(node.extent)
+
+        def run(warp):
+            outer, start, count = warp.mask, first(warp), np.broadcast_to(extent(warp), 32)
+            for turn in range(count[outer].max()):
+                warp.values[key], warp.mask = start + kind(turn), outer & (turn < count)
+                yield from body(warp) or ()
+            warp.mask = outer
+
+        return run
+
+    def _AttrStmt(self, node):
+        if node.attr_key == "tirx.dyn_smem_bytes":
+            self.launch["arena"] = int(node.value)
+        if node.attr_key != "thread_extent":
+            return self.statement(node.body)
+        outermost, tag = not self.launch, node.node.thread_tag
+        self.launch[tag] = self.expression(node.value)
+        key, dtype, body = hash(node.node.var), _dtype(node.node.var), self.statement(node.body)
+
+        def bind(warp):
+            warp.values[key] = np.asarray(warp.values.get(tag, 0)).astype(dtype)
+            return body(warp)
+
+        if not outermost:
+            return bind
+        extents, self.launch = self.launch, {}
+
+        def launch(host):
+            def start(cta, index, block):
+                warp = Warp(cta, index, host.values)
+                warp.values |= {"blockIdx.x": block, "threadIdx.x": warp.threads}
+                yield from bind(warp) or ()
+                assert not any(map(any, warp.groups.values())), "asynchronous work was never awaited"
+                cta.running -= 1
+
+            sizes = [extents.get(t, lambda _: 1)(host) for t in ("blockIdx.x", "clusterCtaIdx.x", "threadIdx.x")]
+            run_grid(*map(int, sizes), start)
+
+        return launch
