@@ -63,4 +63,6 @@ def sequence(statements: Sequence[Stmt]) -> Stmt:
 def with_body(func: tirx.PrimFunc, body: Stmt, buffers: Sequence[Buffer] = ()) -> tirx.PrimFunc:
     """`func`'s signature and attributes around a new body."""
     root = s_tir.SBlock([], [], [], "root", body, alloc_buffers=list(buffers))
-    return tirx.PrimFunc(func.params, s_tir.SBlockRealize([], True, root), func.ret_type, func.attrs)
+    return tirx.PrimFunc(
+        func.params, s_tir.SBlockRealize([], True, root), func.ret_type, func.attrs
+    )

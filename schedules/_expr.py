@@ -78,6 +78,12 @@ def substitute(root: Any, values: Mapping[Var, Any]) -> Any:
     return tvm_ffi.structural_map(root, (Var, lambda variable: values.get(variable, variable)))
 
 
+def replace_load(root: Any, load: TensorLoad, value: Expr) -> Any:
+    return tvm_ffi.structural_map(
+        root, (TensorLoad, lambda other: value if same(other, load) else other)
+    )
+
+
 def without_widening(expr: Expr) -> Expr:
     """`expr` less any casts from a float type to float32, which change no value."""
     while (

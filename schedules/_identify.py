@@ -11,7 +11,9 @@ from tirsched.schedules._product.stages import require
 from tirsched.tir_kernels._arguments import IDENTITY
 
 
-def arguments_of(func: tirx.PrimFunc, kernel: Callable[..., tirx.PrimFunc]) -> dict[str, Any] | None:
+def arguments_of(
+    func: tirx.PrimFunc, kernel: Callable[..., tirx.PrimFunc]
+) -> dict[str, Any] | None:
     """The arguments with which `kernel` made `func`; `None` if it claims no such thing.
 
     A pass may have edited the function and kept the attribute, so the claim is checked.
@@ -27,5 +29,7 @@ def arguments_of(func: tirx.PrimFunc, kernel: Callable[..., tirx.PrimFunc]) -> d
     except (ValueError, TypeError):
         made = None
     bare = [tirx.PrimFunc(f.params, f.body) for f in (func, made) if f is not None]
-    require(len(bare) == 2 and tvm_ffi.structural_equal(*bare), f"it is not the {name} that it claims")
+    require(
+        len(bare) == 2 and tvm_ffi.structural_equal(*bare), f"it is not the {name} that it claims"
+    )
     return dict(arguments)

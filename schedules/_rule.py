@@ -152,7 +152,9 @@ def realise(func: tirx.PrimFunc, choices: Sequence[Choice]) -> s_tir.Schedule:
     attributes: dict[str, Any] = {CHOSEN: chosen}
     if choices[0].branch.case.gpu.hopper:
         attributes |= DEPENDENT_LAUNCH
-    return s_tir.Schedule(blocks.with_body(func, blocks.sequence(bodies), buffers).with_attr(attributes))
+    return s_tir.Schedule(
+        blocks.with_body(func, blocks.sequence(bodies), buffers).with_attr(attributes)
+    )
 
 
 def _only_if(condition: tirx.Expr, body: tirx.Stmt) -> tirx.Stmt:

@@ -43,7 +43,9 @@ def lowered(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     for key in (CHOICES, _GUARD[0]):
         sch.unannotate(sch.get_sblock("root"), key)
     with target:
-        return dlight.ApplyDefaultSchedule(*rules_with(pinned(choices)), *stock_rules())(sch.mod)["main"]
+        return dlight.ApplyDefaultSchedule(*rules_with(pinned(choices)), *stock_rules())(sch.mod)[
+            "main"
+        ]
 
 
 def lower(target: Target | str) -> tvm.transform.Pass:

@@ -24,7 +24,9 @@ from tirsched.schedules._rule import no_logs
 ROOT = Path(__file__).parents[1]
 H100, A100 = target_for("h100"), target_for("a100")
 both_targets = pytest.mark.parametrize("target", [H100, A100], ids=["h100", "a100"])
-both_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+both_devices = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 
 
 def planned(func, target=H100, config=None, few_sms=False):
@@ -33,9 +35,13 @@ def planned(func, target=H100, config=None, few_sms=False):
     `few_sms` then shrinks the GPU, so that a small problem still gives each CTA several tiles.
     """
     choices = plan(func, target, no_logs).choices
-    legal = [type(config) in c.branch.case.config_types and c.branch.case.fits(config) for c in choices]
+    legal = [
+        type(config) in c.branch.case.config_types and c.branch.case.fits(config) for c in choices
+    ]
     assert config is None or any(legal)
-    choices = [replace(c, config=config) if fits else c for c, fits in zip(choices, legal, strict=True)]
+    choices = [
+        replace(c, config=config) if fits else c for c, fits in zip(choices, legal, strict=True)
+    ]
     return Plan(func, target, [_with_few_sms(c) for c in choices] if few_sms else choices)
 
 
@@ -79,7 +85,9 @@ def guarded(call, outputs=1):
     def run(*tensors):
         margin, results = 256, tensors[-outputs:]
         rooms = [t.new_full((t.numel() + 2 * margin,), 7) for t in results]
-        views = [room[margin:-margin].view_as(t).copy_(t) for room, t in zip(rooms, results, strict=True)]
+        views = [
+            room[margin:-margin].view_as(t).copy_(t) for room, t in zip(rooms, results, strict=True)
+        ]
         call(*tensors[:-outputs], *views)
         for room, view, result in zip(rooms, views, results, strict=True):
             assert (room[:margin] == 7).all() and (room[-margin:] == 7).all()
@@ -127,6 +135,8 @@ def run_python(*arguments, **options):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
     command = [*options.pop("under", []), sys.executable, *map(str, arguments)]
     with tempfile.TemporaryDirectory() as elsewhere:
-        result = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=elsewhere)
+        result = subprocess.run(
+            command, capture_output=True, text=True, env=environment, cwd=elsewhere
+        )
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-2000:]
     return result.stdout

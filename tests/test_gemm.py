@@ -50,6 +50,7 @@ def test_plain_algorithm(text, symbolic):
         ("m=40,n=72,k=456", Wgmma(64, 64, 1, 3, split=4)),
         ("m=70,n=33,k=264", Wgmma(128, 32, 1, 2, depth=128, split=2)),
         ("m=70,n=72,k=200", Mma(64, 64, 32, 2, 2, 3)),
+        ("m=100,n=136,k=128", Mma(128, 128, 64, 2, 2, 3)),
         ("m=70,n=136,k=72,layout=kn,batch=2,dtype=bfloat16", Mma(32, 128, 64, 1, 4, 2)),
         ("m=20,n=40,k=520", Mma(16, 32, 128, 1, 1, 3, split=4)),
         ("m=20,n=72,k=264,layout=kn", Mma(32, 64, 64, 1, 2, 4, split=2)),
@@ -64,7 +65,7 @@ def test_each_feature_on_ragged_edges(shape, config, device):
 @both_devices
 @pytest.mark.parametrize(
     "config",
-    [Wgmma(64, 32, 1, 2), Wgmma(64, 32, 1, 2, cluster_rows=2), Mma(32, 32, 32, 2, 1, 3)],
+    [Wgmma(64, 64, 1, 2), Wgmma(64, 32, 1, 2, cluster_rows=2), Mma(32, 32, 32, 2, 1, 3)],
 )
 def test_groups_of_any_size(config, device):
     workload = parse_workload("grouped_gemm:groups=5,m=30,n=40,k=72")

@@ -2,14 +2,26 @@ import random
 
 import pytest
 import torch
-from support import A100, H100, both_devices, both_targets, check, check_on_cpu, check_on_gpu, gpu_kernel, guarded, kernel_on, planned
+from support import (
+    A100,
+    H100,
+    both_devices,
+    both_targets,
+    check,
+    check_on_cpu,
+    check_on_gpu,
+    gpu_kernel,
+    guarded,
+    kernel_on,
+    planned,
+)
 
 from tirsched import tir_kernels
 from tirsched._measure.dlight_peer import expert_bound_gemv
 from tirsched._measure.subject import Checker
 from tirsched._measure.subjects import subject_for
 from tirsched._workload import parse_workload
-from tirsched.schedules._gemv.problem import Lanes, Mma
+from tirsched.schedules._gemv.problem import Diagonal, Lanes, Mma
 
 
 @pytest.mark.parametrize(
@@ -41,6 +53,8 @@ def test_plain_algorithm(text, symbolic):
         ("gemv:n=40,k=264,m=7", Mma(2, 2, 2, 1, 128)),
         ("gemv_q4:n=20,k=544,m=3", Mma(2, 1, 2, 1, 128)),
         ("gemv_q4:n=20,k=384,group=128,dtype=bfloat16", Mma(2, 1, 1, 0, 128)),
+        ("gemv_q4:n=21,k=1152,group=64", Diagonal(2, 2, 1, 64)),
+        ("gemv_q4:n=24,k=1024,dtype=bfloat16", Diagonal(3, 1, 0, 64)),
     ],
 )
 def test_each_layout_on_ragged_edges(text, config, device):
@@ -95,7 +109,14 @@ def test_random_shapes_and_candidates(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("text, target", [("gemv:n=520,k=1032", A100), ("gemv:n=520,k=96,layout=kn", H100), ("gemv_q4:n=77,k=512", H100)])
+@pytest.mark.parametrize(
+    "text, target",
+    [
+        ("gemv:n=520,k=1032", A100),
+        ("gemv:n=520,k=96,layout=kn", H100),
+        ("gemv_q4:n=77,k=512", H100),
+    ],
+)
 def test_one_build_serves_every_row_count(text, target):
     kernel = gpu_kernel(parse_workload(text).func(symbolic=True), target)
     subject = subject_for(parse_workload(text))
@@ -103,7 +124,9 @@ def test_one_build_serves_every_row_count(text, target):
         subject.arguments["m"] = m
         Checker(subject).check(guarded(kernel))
     subject.arguments["m"] = 0
-    kernel(*subject.inputs(), torch.empty(0, subject.arguments["n"], dtype=torch.half, device="cuda"))
+    kernel(
+        *subject.inputs(), torch.empty(0, subject.arguments["n"], dtype=torch.half, device="cuda")
+    )
     torch.cuda.synchronize()
 
 
@@ -134,7 +157,15 @@ def test_weights_past_two_to_the_31_elements(config):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("text", ["gemm:m=100,n=2048,k=2048", "gemv:n=2048,k=2048", "gemv:n=2048,k=2048,m=8", "gemv_q4:n=2048,k=2048"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "gemm:m=100,n=2048,k=2048",
+        "gemv:n=2048,k=2048",
+        "gemv:n=2048,k=2048,m=8",
+        "gemv_q4:n=2048,k=2048",
+    ],
+)
 def test_a_chain_of_early_launches_sees_each_earlier_result(text):
     workload = parse_workload(text)
     kernel, (x, *weights) = gpu_kernel(workload.func()), subject_for(workload).inputs()

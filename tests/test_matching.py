@@ -81,7 +81,9 @@ nn = relax.op.nn
 DECLINED = {
     "conv2d": lambda: legalized(nn.conv2d, (1, 8, 9, 9), (4, 8, 3, 3)),
     "pointwise conv2d": lambda: legalized(nn.conv2d, (1, 64, 1, 1), (32, 64, 1, 1)),
-    "depthwise conv1d": lambda: legalized(lambda x, w: nn.conv1d(x, w, groups=64), (1, 64, 4), (64, 1, 4)),
+    "depthwise conv1d": lambda: legalized(
+        lambda x, w: nn.conv1d(x, w, groups=64), (1, 64, 4), (64, 1, 4)
+    ),
     "softmax": lambda: legalized(nn.softmax, (4, 64)),
     "rms_norm": lambda: legalized(lambda x, w: nn.rms_norm(x, w, -1), (1, 64), (64,)),
     "add": lambda: legalized(relax.op.add, (4, 64), (64,)),
@@ -92,9 +94,13 @@ DECLINED = {
     "float64": lambda: _reduction(_dot, "float64"),
     "symbolic k": lambda: _reduction(_dot, k=tirx.Var("k", "int64")),
     "two outputs": lambda: _reduction(_dot, finish=lambda y: [y, topi.exp(y)]),
-    "gated halves": lambda: _reduction(_dot, finish=lambda y: [te.compute((16,), lambda j: y[j] * y[j + 16])]),
+    "gated halves": lambda: _reduction(
+        _dot, finish=lambda y: [te.compute((16,), lambda j: y[j] * y[j + 16])]
+    ),
     "sliced": lambda: _reduction(_dot, finish=lambda y: [te.compute((16,), lambda j: y[j])]),
-    "broadcast": lambda: _reduction(_dot, finish=lambda y: [te.compute((2, 32), lambda i, j: y[j])]),
+    "broadcast": lambda: _reduction(
+        _dot, finish=lambda y: [te.compute((2, 32), lambda i, j: y[j])]
+    ),
     "already split": _already_split,
     "no blocks": lambda: tirx.PrimFunc([], tirx.Evaluate(0)),
 }
@@ -102,16 +108,19 @@ DECLINED = {
 
 @pytest.mark.parametrize("name", DECLINED)
 def test_other_functions_are_declined(name):
-    assert [rule.apply(DECLINED[name](), H100, False) for rule in schedules.rules()] == [None] * len(
-        schedules.rules()
-    )
+    assert [rule.apply(DECLINED[name](), H100, False) for rule in schedules.rules()] == [
+        None
+    ] * len(schedules.rules())
 
 
 @pytest.mark.parametrize("target", ["llvm", {"kind": "cuda", "arch": "sm_75"}])
 def test_other_targets_are_declined(target):
     mod = tvm.IRModule({"main": tir_kernels.gemv(n=64, k=64)})
     with tvm.target.Target(target):
-        assert "tirx.is_scheduled" not in dlight.ApplyDefaultSchedule(*schedules.rules())(mod)["main"].attrs
+        assert (
+            "tirx.is_scheduled"
+            not in dlight.ApplyDefaultSchedule(*schedules.rules())(mod)["main"].attrs
+        )
 
 
 def test_the_product_on_which_stock_gemv_raises_is_taken():

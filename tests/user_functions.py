@@ -66,9 +66,14 @@ def dequantised(m, n, k):
         return ((words[j, c // 8] >> shift) & tirx.const(15, "uint32")).astype("float16")
 
     levels = te.compute((n, k), level, name="compute")
-    w = te.compute((n, k), lambda j, c: (levels[j, c] - tirx.const(7, "float16")) * scales[j, c // 32])
+    w = te.compute(
+        (n, k), lambda j, c: (levels[j, c] - tirx.const(7, "float16")) * scales[j, c // 32]
+    )
     func = te.create_prim_func([words, scales, x, _linear(x, w, "float16")])
-    return func, lambda words, scales, x: x @ dequantize_q4(words, scales.half(), torch.half).to(x).T
+    return (
+        func,
+        lambda words, scales, x: x @ dequantize_q4(words, scales.half(), torch.half).to(x).T,
+    )
 
 
 def scaled_activations(m, n, k):
@@ -87,7 +92,11 @@ def script(m, n, k):
     m = _rows(m)
 
     @T.prim_func(s_tir=True)
-    def main(W: T.Buffer((n, k), "float16"), X: T.Buffer((m, k), "float16"), Y: T.Buffer((m, n), "float16")):
+    def main(
+        W: T.Buffer((n, k), "float16"),
+        X: T.Buffer((m, k), "float16"),
+        Y: T.Buffer((m, n), "float16"),
+    ):
         for c, j, i in T.grid(k, n, m):
             with T.sblock("anything"):
                 vc, vj, vi = T.axis.remap("RSS", [c, j, i])

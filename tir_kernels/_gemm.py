@@ -61,7 +61,9 @@ def grouped_gemm(
         return te.sum(taken.astype("int64"), earlier)
 
     ends = te.compute((count,), end, name="end")
-    group = te.compute((rows,), lambda i: te.sum((ends(passed) <= i).astype("int64"), passed), name="group")
+    group = te.compute(
+        (rows,), lambda i: te.sum((ends(passed) <= i).astype("int64"), passed), name="group"
+    )
 
     def term(i: tirx.Var, j: tirx.Var) -> tirx.Expr:
         g = tirx.min(group(i), count - 1)
@@ -70,7 +72,9 @@ def grouped_gemm(
         return te.sum(tirx.Select(group(i) < count, product, tirx.const(0, "float32")), r)
 
     total = te.compute((rows, size("n", n)), term, name="sum")
-    return identified(te.create_prim_func([x, w, counts, rounded(total, dtype)]), "grouped_gemm", arguments)
+    return identified(
+        te.create_prim_func([x, w, counts, rounded(total, dtype)]), "grouped_gemm", arguments
+    )
 
 
 def _operands(

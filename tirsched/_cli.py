@@ -44,7 +44,13 @@ def _parser() -> argparse.ArgumentParser:
     build = commands.add_parser("compile", help="build a shared library; needs no GPU")
     tune = commands.add_parser("tune", help="measure candidates on this GPU into a log folder")
     bench = commands.add_parser("bench", help="check workloads, and time them beside their peers")
-    for command, run in ((info, _info), (show, _show), (build, _compile), (tune, _tune), (bench, _bench)):
+    for command, run in (
+        (info, _info),
+        (show, _show),
+        (build, _compile),
+        (tune, _tune),
+        (bench, _bench),
+    ):
         command.set_defaults(run=run)
     for command in (show, build):
         command.add_argument("workload", metavar="WORKLOAD", help=workload)
@@ -57,7 +63,9 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("-o", "--output", metavar="FILE", type=Path, required=True)
     tune.add_argument("--logs", metavar="DIR", required=True, help="created if it is missing")
     tune.add_argument("--trials", type=int, default=32, help="for each workload (default: 32)")
-    tune.add_argument("--timeout", type=float, default=20, help="seconds a trial may run (default: 20)")
+    tune.add_argument(
+        "--timeout", type=float, default=20, help="seconds a trial may run (default: 20)"
+    )
     bench.add_argument("--json", metavar="FILE", type=Path, help="update this file row by row")
     bench.add_argument("--untuned", action="store_true", help="ignore all logs")
     bench.add_argument("--symbolic", action="store_true", help="build with symbolic lengths")
@@ -131,11 +139,12 @@ def _bench(arguments: argparse.Namespace) -> None:
 
     print(present_gpu())
     for workload in workloads:
-        row = measure(workload, lookup, arguments.symbolic)
+        row, peers = measure(workload, lookup, arguments.symbolic)
+        beside = ", ".join(
+            f"{name} {us:.2f} us ({us / row['us']:.2f}x)" for name, us in peers.items()
+        )
         print(
-            f"{row['workload']}  {row['us']:.2f} us  {row['peer']} {row['peer_us']:.2f} us"
-            f"  {row['peer_us'] / row['us']:.2f}x  error {row['error']:.1e}",
-            flush=True,
+            f"{workload.text}  {row['us']:.2f} us  {beside}  error {row['error']:.1e}", flush=True
         )
         if arguments.json:
             update_row(arguments.json, row)

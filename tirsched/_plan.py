@@ -29,10 +29,17 @@ class Plan:
         lines = []
         for choice in self.choices:
             case = choice.branch.case
-            facts = {"from": choice.source, **case.explain(choice.config), "config": encode(choice.config)}
+            facts = {
+                "from": choice.source,
+                **case.explain(choice.config),
+                "config": encode(choice.config),
+            }
             if len(self.choices) > 1:
                 facts = {"when": str(choice.branch.condition), **facts}
-            lines += [encode(case.problem), *(f"  {name:<14}{value}" for name, value in facts.items())]
+            lines += [
+                encode(case.problem),
+                *(f"  {name:<14}{value}" for name, value in facts.items()),
+            ]
         return "\n".join(lines)
 
 

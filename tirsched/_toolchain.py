@@ -80,7 +80,9 @@ def compile_source(source: str, arch: int) -> Compiled:
     text = _PREAMBLE + source.replace("#include <cuda.h>", "")
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernels.cu", 0, None, None)
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [os.fsencode(o) for o in options])
+        (status,) = nvrtc.nvrtcCompileProgram(
+            program, len(options), [os.fsencode(o) for o in options]
+        )
         log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:

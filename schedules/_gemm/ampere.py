@@ -38,23 +38,39 @@ class Kernel:
 
     def emit(self) -> None:
         config, product, size = self.config, self.gemm.product, shared_bytes(self.config)
-        with launch.kernel(self.gpu, self.tiling.most_tiles, config.threads, size, self.ctas_per_sm) as cta:
+        with launch.kernel(
+            self.gpu, self.tiling.most_tiles, config.threads, size, self.ctas_per_sm
+        ) as cta:
             self.cta, self.stages = cta, cta.shared(size, shared.ALIGNMENT)
             read = [*plainly_read(self.gemm), *buffers_of([product.x, product.w])]
-            launch.await_previous_kernel(self.gpu, read)
+            cta.await_previous_kernel(read)
             warps = config.warp_rows * config.warp_columns
             rows, columns = config.rows // config.warp_rows, config.columns // config.warp_columns
-            row, column = cta.warp % config.warp_rows * rows, cta.warp % warps // config.warp_rows * columns
+            row, column = (
+                cta.warp % config.warp_rows * rows,
+                cta.warp % warps // config.warp_rows * columns,
+            )
             part = cta.warp // warps if config.split > 1 else ex.i32(0)
             sums = Fragment.empty(rows // BAND, columns, cta.lane, row, column)
-            epilogue = Epilogue(self.gemm, self.tiling, cta, self.stages + cta.warp * (2 * outlet.SLOT_BYTES), 2)
+            epilogue = Epilogue(
+                self.gemm, self.tiling, cta, self.stages + cta.warp * (2 * outlet.SLOT_BYTES), 2
+            )
             with self.tiling.each(cta.index, None) as tile:
                 epilogue.prefetch(sums, tile)
                 self._multiply(sums, tile, part)
                 cta.sync()
                 if config.split > 1:
                     threads = warps * WARP
-                    sums = sum_parts(sums, config.split, part, cta.thread % threads, threads, self.stages, cta.sync, False)
+                    sums = sum_parts(
+                        sums,
+                        config.split,
+                        part,
+                        cta.thread % threads,
+                        threads,
+                        self.stages,
+                        cta.sync,
+                        False,
+                    )
                     cta.sync()
                 epilogue.store(sums, tile)
                 epilogue.outlet.drain()
@@ -68,14 +84,23 @@ class Kernel:
         depth = config.depth // config.split
         readers = [
             mma.SliceReader(x, "a", cta.lane, sums.first_row, len(sums.bands) * BAND, part * depth),
-            mma.SliceReader(w, "b_transposed" if transposed else "b", cta.lane, sums.first_column, sums.columns, part * depth),
+            mma.SliceReader(
+                w,
+                "b_transposed" if transposed else "b",
+                cta.lane,
+                sums.first_column,
+                sums.columns,
+                part * depth,
+            ),
         ]
         steps = code.select(tile.has_terms, ceil_div(self.gemm.product.k, config.depth), 0)
         size, slices = stage_bytes(config), depth // 16
 
         def fetch(step: Value, offset: Value) -> None:
             with code.when(step < steps):
-                for operand, window in zip(pieces, self._windows(tile, step * config.depth), strict=True):
+                for operand, window in zip(
+                    pieces, self._windows(tile, step * config.depth), strict=True
+                ):
                     operand.load(window, offset)
             copy.commit()
 
@@ -87,7 +112,10 @@ class Kernel:
             fetch(step, step * size)
         sums.fill(0.0)
         buffered = [[reader.empty() for reader in readers] for _ in range(2)]
-        reading, writing = code.variable("reading", 0), code.variable("writing", (config.stages - 1) * size)
+        reading, writing = (
+            code.variable("reading", 0),
+            code.variable("writing", (config.stages - 1) * size),
+        )
         copy.wait(config.stages - 2)
         cta.sync()
         read(0)
@@ -98,7 +126,10 @@ class Kernel:
                     copy.wait(config.stages - 2)
                     cta.sync()
                     code.assign(writing, reading)
-                    code.assign(reading, code.select(reading == (config.stages - 1) * size, 0, reading + size))
+                    code.assign(
+                        reading,
+                        code.select(reading == (config.stages - 1) * size, 0, reading + size),
+                    )
                 read((index + 1) % slices)
                 if index == 0:
                     fetch(step + (config.stages - 1), writing)
@@ -119,5 +150,7 @@ class Kernel:
 
         left = copy.Window(x, rows, depths, dense_along(product.x, product.depth))
         if self.gemm.transposed:
-            return left, copy.Window(lambda k, j: w(j, k), depths, columns, dense_along(product.w, product.columns))
+            return left, copy.Window(
+                lambda k, j: w(j, k), depths, columns, dense_along(product.w, product.columns)
+            )
         return left, copy.Window(w, columns, depths, dense_along(product.w, product.depth))

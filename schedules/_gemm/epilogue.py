@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-import tvm_ffi
-from tvm import ir, tirx
+from tvm import tirx
 from tvm.tirx import Buffer, Expr
 
 from tirsched.schedules import _expr as ex
@@ -42,8 +41,14 @@ class Epilogue:
         if not self.wide or ex.is_conditional(self.product.result):
             return []
         runs = (run_along(load, self.product.columns) for load in ex.loads(self.product.result))
-        usable = [r for r in runs if r and r.repeat == 1 and 4 <= 2 * r.item_bytes <= min(r.alignment, 8)]
-        return [r for at, r in enumerate(usable) if not any(ex.same(r.load, o.load) for o in usable[:at])]
+        usable = [
+            r for r in runs if r and r.repeat == 1 and 4 <= 2 * r.item_bytes <= min(r.alignment, 8)
+        ]
+        return [
+            r
+            for at, r in enumerate(usable)
+            if not any(ex.same(r.load, o.load) for o in usable[:at])
+        ]
 
     def prefetch(self, sums: Fragment, tile: Tile) -> None:
         """Brings a residual into L2 while the sums are computed."""
@@ -60,12 +65,16 @@ class Epilogue:
     def store(self, sums: Fragment, tile: Tile) -> None:
         if not self.wide:
             return self._store_elements(sums, tile)
-        strips = [(b, *strip) for b in range(len(sums.bands)) for strip in outlet.strips(sums.columns)]
+        strips = [
+            (b, *strip) for b in range(len(sums.bands)) for strip in outlet.strips(sums.columns)
+        ]
         ahead = self._load_inputs(sums, tile, *strips[0])
         for (band, first, width), following in zip(strips, [*strips[1:], None], strict=True):
             # The next strip's inputs are on their way while this one is stored.
             loaded, ahead = ahead, self._load_inputs(sums, tile, *following) if following else {}
-            blocks = list(self._results(sums, tile, band, range(first, first + width, BLOCK), loaded))
+            blocks = list(
+                self._results(sums, tile, band, range(first, first + width, BLOCK), loaded)
+            )
             row, column = tile.row + sums.band_row(band), tile.column + sums.first_column + first
             self.outlet.put(
                 blocks,
@@ -83,7 +92,9 @@ class Epilogue:
             column = tirx.min(column, ex.i32(self.tiling.columns) - span)
         return row, column
 
-    def _load_inputs(self, sums: Fragment, tile: Tile, band: int, first: int, width: int) -> _Loaded:
+    def _load_inputs(
+        self, sums: Fragment, tile: Tile, band: int, first: int, width: int
+    ) -> _Loaded:
         loaded: _Loaded = {}
         for index, run in enumerate(self.inputs):
             dtype, by_row = ex.dtype_of(run.load), ex.used(run.load, self.product.rows.extents)
@@ -107,17 +118,20 @@ class Epilogue:
             values = []
             for place, total in enumerate(sums.block(band, step // BLOCK)):
                 half, odd = divmod(place, 2)
-                result = self._with_inputs([loaded[i, half, step][odd] for i in range(len(self.inputs))])
+                result = self._with_inputs(
+                    [loaded[i, half, step][odd] for i in range(len(self.inputs))]
+                )
                 at = self._clamped(tile, rows[half], sums.lane_column + (step + odd))
-                values.append(ex.substitute(self.product.at(result, tile.b, *at), {self.product.total: total}))
+                values.append(
+                    ex.substitute(self.product.at(result, tile.b, *at), {self.product.total: total})
+                )
             yield [halves.join(*values[:2]), halves.join(*values[2:])]
 
     def _with_inputs(self, values: list[Expr]) -> Expr:
-        def replace(load: ir.TensorLoad) -> Expr:
-            pairs = zip(self.inputs, values, strict=True)
-            return next((value for run, value in pairs if ex.same(run.load, load)), load)
-
-        return tvm_ffi.structural_map(self.product.result, (ir.TensorLoad, replace))
+        result = self.product.result
+        for run, value in zip(self.inputs, values, strict=True):
+            result = ex.replace_load(result, run.load, value)
+        return result
 
     def _window(self, tile: Tile, row: Expr, column: Expr) -> Window:
         return Window(

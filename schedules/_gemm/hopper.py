@@ -41,12 +41,16 @@ class Kernel:
             self.clusters, self.stride = tiles, None
         else:
             trimmed = config.trim and gemm.counts is None
-            self.clusters = ex.simplify(fewest_workers(tiles, slots) if trimmed else tirx.min(tiles, slots))
+            self.clusters = ex.simplify(
+                fewest_workers(tiles, slots) if trimmed else tirx.min(tiles, slots)
+            )
             self.stride = self.clusters
 
     def emit(self) -> None:
         config, ctas = self.config, self.clusters * self.config.cluster
-        with launch.kernel(self.gpu, ctas, config.threads, shared_bytes(config), 1, config.cluster) as cta:
+        with launch.kernel(
+            self.gpu, ctas, config.threads, shared_bytes(config), 1, config.cluster
+        ) as cta:
             self._set_up(cta)
             with self.roles.producer():
                 with code.when(self.roles.warp == 0), launch.one_lane():
@@ -65,18 +69,26 @@ class Kernel:
         self.stages = cta.shared(config.stages * stage_bytes(config), shared.ALIGNMENT)
         self.outlets = cta.shared(warps * _OUTLET_SLOTS * outlet.SLOT_BYTES, shared.ALIGNMENT)
         self.x = SharedTile.at(self.stages, config.rows, config.depth)
-        shape = (config.depth, config.columns) if self.gemm.transposed else (config.columns, config.depth)
+        shape = (
+            (config.depth, config.columns)
+            if self.gemm.transposed
+            else (config.columns, config.depth)
+        )
         self.w = SharedTile.at(self.stages + self.x.size, *shape)
         x_layout, w_layout = self.gemm.layouts()
         assert x_layout is not None and w_layout is not None
-        self.x_map = tma.TensorMap(cta, x_layout, self.x.rows // config.cluster_columns, self.x.panel_columns)
-        self.w_map = tma.TensorMap(cta, w_layout, self.w.rows // config.cluster_rows, self.w.panel_columns)
+        self.x_map = tma.TensorMap(
+            cta, x_layout, self.x.rows // config.cluster_columns, self.x.panel_columns
+        )
+        self.w_map = tma.TensorMap(
+            cta, w_layout, self.w.rows // config.cluster_rows, self.w.panel_columns
+        )
         with code.when(self.roles.warp == 1), launch.one_lane():
             self.x_map.prefetch_descriptor()
             self.w_map.prefetch_descriptor()
         self.ring = ring.Ring(cta, config.stages, warps, config.cluster // config.split)
         ring.publish_barriers(cta)
-        launch.await_previous_kernel(self.gpu, plainly_read(self.gemm))
+        cta.await_previous_kernel(plainly_read(self.gemm))
 
     def _own(self, tile: Tile) -> Tile:
         """This CTA's part of its cluster's tile."""
@@ -84,7 +96,8 @@ class Kernel:
         return dataclasses.replace(
             tile,
             row=tile.row + rank % config.cluster_rows * config.rows,
-            column=tile.column + rank // config.cluster_rows % config.cluster_columns * config.columns,
+            column=tile.column
+            + rank // config.cluster_rows % config.cluster_columns * config.columns,
         )
 
     def _steps(self, tile: Tile) -> tuple[Expr, Expr]:
@@ -98,7 +111,9 @@ class Kernel:
         config, at, rank = self.config, self.ring.start(), self.cta.rank
         above, beside = rank % config.cluster_rows, rank // config.cluster_rows
         same_columns = ((1 << config.cluster_rows) - 1) << beside * config.cluster_rows
-        same_rows = sum(1 << config.cluster_rows * c for c in range(config.cluster_columns)) << above
+        same_rows = (
+            sum(1 << config.cluster_rows * c for c in range(config.cluster_columns)) << above
+        )
         with self.tiling.each(self.cta.index // config.cluster, self.stride) as whole:
             tile, (first, steps) = self._own(whole), self._steps(whole)
             with code.loop(steps, "step", unroll=False) as step:
@@ -112,9 +127,18 @@ class Kernel:
                     # Each CTA that needs a tile fetches some of its rows for all of them.
                     multicast = source.rows < target.rows
                     skipped = share * source.rows if multicast else 0
-                    part = target.moved(at.slot * stage_bytes(config)).row_range(skipped, source.rows)
+                    part = target.moved(at.slot * stage_bytes(config)).row_range(
+                        skipped, source.rows
+                    )
                     batch = self.gemm.product.batch.at(tile.b)
-                    source.load(part, corner[0] + skipped, corner[1], batch, full, peers if multicast else None)
+                    source.load(
+                        part,
+                        corner[0] + skipped,
+                        corner[1],
+                        batch,
+                        full,
+                        peers if multicast else None,
+                    )
                 at.advance()
 
     def _consume(self) -> None:
@@ -139,7 +163,9 @@ class Kernel:
         with code.loop(steps, "step", unroll=False) as step:
             self.ring.await_full(at)
             offset = at.slot * stage_bytes(self.config)
-            wgmma.multiply(self.gemm.dtype, sums, x.moved(offset), self.w.moved(offset), self.gemm.transposed)
+            wgmma.multiply(
+                self.gemm.dtype, sums, x.moved(offset), self.w.moved(offset), self.gemm.transposed
+            )
             # One product stays queued behind the running one, so the tensor cores never idle.
             wgmma.wait(1)
             with code.when(step > 0):
@@ -154,4 +180,6 @@ class Kernel:
         cta, threads = self.cta, self.config.warpgroups * wgmma.WARPGROUP
         launch.sync_threads(_CONSUMER_BARRIER, threads)
         thread = cta.thread - wgmma.WARPGROUP
-        return sum_parts(sums, self.config.split, cta.rank, thread, threads, self.stages, cta.sync_cluster, True)
+        return sum_parts(
+            sums, self.config.split, cta.rank, thread, threads, self.stages, cta.sync_cluster, True
+        )

@@ -32,11 +32,24 @@ def occupancy(problem: Problem, m: int, config: Config, gpu: Gpu) -> Occupancy:
     across = ceil_div(problem.n or _TYPICAL_N, config.columns)
     down, batch = ceil_div(m, config.rows), problem.batch or _TYPICAL_BATCH
     if isinstance(config, Mma):
-        return Occupancy(gpu, batch * down * across, config.threads, registers(config), ampere.shared_bytes(config))
+        return Occupancy(
+            gpu,
+            batch * down * across,
+            config.threads,
+            registers(config),
+            ampere.shared_bytes(config),
+        )
     ctas = batch * round_up(down, config.cluster_rows) * round_up(across, config.cluster_columns)
     # The launch takes a whole SM's registers, which the roles then trade.
     at_launch = min(65536 // config.threads // 8 * 8, MAX_THREAD_REGISTERS)
-    return Occupancy(gpu, ctas * config.split, config.threads, at_launch, hopper.shared_bytes(config), config.cluster)
+    return Occupancy(
+        gpu,
+        ctas * config.split,
+        config.threads,
+        at_launch,
+        hopper.shared_bytes(config),
+        config.cluster,
+    )
 
 
 def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
@@ -74,7 +87,14 @@ def _wgmma_fits(problem: Problem, config: Wgmma, gpu: Gpu) -> bool:
 
 
 def _mma_fits(config: Mma) -> bool:
-    sizes = (config.rows, config.columns, config.depth, config.warp_rows, config.warp_columns, config.split)
+    sizes = (
+        config.rows,
+        config.columns,
+        config.depth,
+        config.warp_rows,
+        config.warp_columns,
+        config.split,
+    )
     return (
         all(size & (size - 1) == 0 for size in sizes)
         and 64 <= config.threads <= 512
@@ -87,7 +107,9 @@ def _mma_fits(config: Mma) -> bool:
 def _wgmma_tiles(gpu: Gpu) -> Iterator[Wgmma]:
     clusters = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8)]
     shapes = [(64, 1), (128, 2), (192, 3), (256, 2)]
-    for (rows, warpgroups), columns, cluster in itertools.product(shapes, range(16, 257, 8), clusters):
+    for (rows, warpgroups), columns, cluster in itertools.product(
+        shapes, range(16, 257, 8), clusters
+    ):
         bare = Wgmma(rows, columns, warpgroups, 0, 64, *cluster)
         room = gpu.shared_per_cta - hopper.shared_bytes(bare) - ring.barrier_bytes(_MAX_STAGES)
         yield dataclasses.replace(bare, stages=min(room // hopper.stage_bytes(bare), _MAX_STAGES))
@@ -95,8 +117,21 @@ def _wgmma_tiles(gpu: Gpu) -> Iterator[Wgmma]:
 
 def _mma_tiles() -> Iterator[Mma]:
     warp_tiles = [(64, 64), (64, 32), (32, 64), (32, 32), (16, 64), (16, 32)]
-    warps = [(2, 4, 1), (4, 2, 1), (2, 2, 1), (1, 4, 1), (2, 2, 2), (1, 2, 2), (2, 1, 2), (1, 1, 4), (1, 2, 4), (2, 1, 4)]
-    for (rows, columns), (down, across, split), depth, stages in itertools.product(warp_tiles, warps, (32, 64), (3, 4)):
+    warps = [
+        (2, 4, 1),
+        (4, 2, 1),
+        (2, 2, 1),
+        (1, 4, 1),
+        (2, 2, 2),
+        (1, 2, 2),
+        (2, 1, 2),
+        (1, 1, 4),
+        (1, 2, 4),
+        (2, 1, 4),
+    ]
+    for (rows, columns), (down, across, split), depth, stages in itertools.product(
+        warp_tiles, warps, (32, 64), (3, 4)
+    ):
         yield Mma(rows * down, columns * across, depth * split, down, across, stages, split)
 
 
@@ -110,13 +145,20 @@ def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
         read = rows // wgmma.ROWS * (wgmma.ROWS + columns)
         steps = ceil_div(ceil_div(problem.k, depth), config.split)
         step_overhead, in_turn, at_once = 30, use.waves, 1
-        finish = 300 + rows * columns / 24 * (2 if config.split > 1 else 1) + 1000 * (config.split > 1)
+        finish = (
+            300 + rows * columns / 24 * (2 if config.split > 1 else 1) + 1000 * (config.split > 1)
+        )
     else:
         fetched = present_rows + columns
         read = rows * config.warp_columns + columns * config.warp_rows
-        steps, at_once = ceil_div(problem.k, depth), min(use.ctas_per_sm, ceil_div(use.tiles, gpu.sms))
+        steps, at_once = (
+            ceil_div(problem.k, depth),
+            min(use.ctas_per_sm, ceil_div(use.tiles, gpu.sms)),
+        )
         step_overhead, in_turn = 150 / at_once, ceil_div(use.tiles, gpu.sms)
-        cores *= 1 + 2 / (config.threads // 32 * at_once)  # few warps leave gaps between instructions
+        cores *= 1 + 2 / (
+            config.threads // 32 * at_once
+        )  # few warps leave gaps between instructions
         finish = (_LATENCY_CYCLES + 500 + rows * columns * config.split / 16) / at_once
     limits = [
         cores,
@@ -128,7 +170,9 @@ def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
     step = sum(limit**6 for limit in limits) ** (1 / 6) + step_overhead
     compute = in_turn * (steps * step + finish) / _CYCLES_PER_US
     n = problem.n or _TYPICAL_N
-    memory = (problem.batch or _TYPICAL_BATCH) * 2 * (problem.k * (m + n) + m * n) / gpu.bytes_per_us
+    memory = (
+        (problem.batch or _TYPICAL_BATCH) * 2 * (problem.k * (m + n) + m * n) / gpu.bytes_per_us
+    )
     return float((compute**4 + memory**4) ** (1 / 4))
 
 

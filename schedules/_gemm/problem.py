@@ -88,8 +88,14 @@ class Gemm:
 
     def layouts(self) -> tuple[tma.Layout | None, tma.Layout | None]:
         product = self.product
-        axes = (product.depth, product.columns) if self.transposed else (product.columns, product.depth)
-        return tma.layout_of(product.x, product.rows, product.depth), tma.layout_of(product.w, *axes)
+        axes = (
+            (product.depth, product.columns)
+            if self.transposed
+            else (product.columns, product.depth)
+        )
+        return tma.layout_of(product.x, product.rows, product.depth), tma.layout_of(
+            product.w, *axes
+        )
 
     def out_load(self) -> ir.TensorLoad:
         return self.product.out[self.product.out_index]

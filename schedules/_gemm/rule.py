@@ -55,14 +55,20 @@ class GemmCase(Case[Config]):
 
     def explain(self, config: Config) -> dict[str, str]:
         use = model.occupancy(self.problem, self.m, config, self.gpu)
-        facts = {"tile": f"{config.rows} x {config.columns} x {config.depth}", "stages": str(config.stages)}
+        facts = {
+            "tile": f"{config.rows} x {config.columns} x {config.depth}",
+            "stages": str(config.stages),
+        }
         if config.split > 1:
             facts["split-K"] = f"{config.split} {'CTAs' if isinstance(config, Wgmma) else 'warps'}"
         if isinstance(config, Mma):
             return {"form": "Ampere: cp.async and mma.sync", **facts, **use.explain()}
         ctas = use.tiles if config.split > 1 else min(use.tiles, use.slots)
         if config.trim and config.split == 1 and not self.problem.grouped:
-            ctas = fewest_workers(use.tiles // config.cluster, use.slots // config.cluster) * config.cluster
+            ctas = (
+                int(fewest_workers(use.tiles // config.cluster, use.slots // config.cluster))
+                * config.cluster
+            )
         limit = ring.consumer_registers(config.warpgroups)
         return {
             "form": f"Hopper: TMA, and wgmma in {config.warpgroups} warpgroups",

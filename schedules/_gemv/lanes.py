@@ -98,7 +98,12 @@ def _spread(sch: s_tir.Schedule, loops: list[LoopRV], threads: int) -> None:
 
 
 def _with_prologue(
-    func: tirx.PrimFunc, plain: PlainForm, product: Product, problem: Problem, config: Lanes, gpu: Gpu
+    func: tirx.PrimFunc,
+    plain: PlainForm,
+    product: Product,
+    problem: Problem,
+    config: Lanes,
+    gpu: Gpu,
 ) -> tirx.PrimFunc:
     """Adds what no primitive expresses: the prefetch, and the wait for the previous kernel."""
     root = func.body.block
@@ -109,9 +114,11 @@ def _with_prologue(
     with code.recording() as prologue:
         depth = config.prefetch * config.lanes * config.unroll * problem.vector
         prefetch_weights(product, tile // tiles, tile % tiles * columns, columns, depth, thread)
-        await_previous_kernel(gpu, plain.plainly_read)
+        await_previous_kernel(gpu, plain.plainly_read, grid.loop_var + thread)
     first = _bound_loop(thread, config.threads, "threadIdx.x", blocks.sequence(prologue))
-    body = _bound_loop(grid.loop_var, grid.extent, "blockIdx.x", blocks.sequence([first, grid.body]))
+    body = _bound_loop(
+        grid.loop_var, grid.extent, "blockIdx.x", blocks.sequence([first, grid.body])
+    )
     return blocks.with_body(func, body, root.alloc_buffers)
 
 

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tirsched.schedules._gemv import mma
-from tirsched.schedules._gemv.problem import Lanes, Mma, Problem
+from tirsched.schedules._gemv import diagonal, mma
+from tirsched.schedules._gemv.problem import Diagonal, Lanes, Mma, Problem
 from tirsched.schedules._hardware import STATIC_SHARED, WARP, Gpu, Occupancy, ceil_div
 
-Config = Lanes | Mma
+Config = Lanes | Mma | Diagonal
 
 _TYPICAL_N, _TYPICAL_BATCH = 16384, 4  # stand in for symbolic sizes
 _LOAD_LATENCY_US = 0.6
@@ -29,6 +29,18 @@ class Footprint:
 
 def footprint(problem: Problem, config: Config, gpu: Gpu) -> Footprint:
     m, vector = problem.m, problem.vector
+    if isinstance(config, Diagonal):
+        ctas = (problem.batch or _TYPICAL_BATCH) * ceil_div(problem.n or _TYPICAL_N, config.columns)
+        occupancy = Occupancy(
+            gpu,
+            ctas,
+            diagonal.threads(problem),
+            config.registers,
+            diagonal.shared_bytes(problem, config),
+        )
+        return Footprint(
+            occupancy, config.columns, config.turns, problem.k, 100 + 65 * config.columns
+        )
     if isinstance(config, Mma):
         columns = config.tiles * mma.TILE_ROWS
         depth = config.warps * config.unroll * mma.LANES_PER_ROW * vector
@@ -60,6 +72,14 @@ def footprint(problem: Problem, config: Config, gpu: Gpu) -> Footprint:
 
 
 def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
+    if isinstance(config, Diagonal):
+        return (
+            problem.m == 1
+            and problem.quantised
+            and diagonal.threads(problem) <= 1024
+            and (not config.prefetch or _can_prefetch(problem, gpu))
+            and footprint(problem, config, gpu).occupancy.ctas_per_sm > 0
+        )
     if isinstance(config, Mma):
         sizes = [config.warps, config.tiles, config.unroll]
         legal = problem.layout == "nk" and problem.weights != "other"
@@ -94,14 +114,15 @@ def estimate_us(problem: Problem, config: Config, gpu: Gpu) -> float:
     occupancy = cta.occupancy
     weight_bytes = 0.5625 if problem.vector > 8 else 2
     memory = occupancy.tiles * cta.columns * problem.k * weight_bytes / gpu.bytes_per_us
-    latency = max(occupancy.tiles / occupancy.slots, 1) * (cta.steps * _LOAD_LATENCY_US + _FINISH_US)
+    latency = max(occupancy.tiles / occupancy.slots, 1) * (
+        cta.steps * _LOAD_LATENCY_US + _FINISH_US
+    )
     busiest_warps = ceil_div(occupancy.tiles, gpu.sms) * config.threads / WARP
     issue = busiest_warps * cta.instructions / _ISSUES_PER_US
     return float((memory**3 + latency**3 + issue**3) ** (1 / 3))
 
 
 def candidates(problem: Problem, gpu: Gpu) -> list[Config]:
-    import dataclasses, random
     legal = [config for config in _layouts(problem) if fits(problem, config, gpu)]
     legal.sort(key=lambda config: estimate_us(problem, config, gpu))
     return legal

@@ -1,4 +1,4 @@
-"""The GEMV description, and the two families of layouts."""
+"""The GEMV description, and the families of layouts."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -64,6 +64,21 @@ class Mma:
     @property
     def threads(self) -> int:
         return self.warps * 32
+
+
+@dataclass(frozen=True)
+class Diagonal:
+    """A CTA spans the sum, and takes `turns` turns over `ahead` pairs of weight rows."""
+
+    kind: ClassVar[str] = "diagonal"
+    turns: int
+    ahead: int  # pairs whose loads are in flight
+    prefetch: int  # pairs
+    registers: int
+
+    @property
+    def columns(self) -> int:
+        return 2 * self.turns * self.ahead
 
 
 def describe(product: Product, m: int) -> Problem:

@@ -7,10 +7,11 @@ from tvm import s_tir, tirx
 
 from tirsched.schedules._expr import static
 from tirsched.schedules._gemv import model
+from tirsched.schedules._gemv.diagonal import schedule_diagonal
 from tirsched.schedules._gemv.lanes import schedule_lanes
 from tirsched.schedules._gemv.mma import schedule_mma
 from tirsched.schedules._gemv.model import Config
-from tirsched.schedules._gemv.problem import Lanes, Mma, Problem, describe
+from tirsched.schedules._gemv.problem import Diagonal, Lanes, Mma, Problem, describe
 from tirsched.schedules._hardware import Gpu
 from tirsched.schedules._product.description import Product
 from tirsched.schedules._product.match import match_product
@@ -25,7 +26,7 @@ class GemvCase(Case[Config]):
     product: Product
     m: int
     gpu: Gpu
-    config_types = (Lanes, Mma)
+    config_types = (Lanes, Mma, Diagonal)
 
     @cached_property
     def problem(self) -> Problem:
@@ -40,18 +41,22 @@ class GemvCase(Case[Config]):
     def schedule(self, config: Config) -> s_tir.Schedule:
         if isinstance(config, Mma):
             return schedule_mma(self.product, self.problem, config, self.gpu)
+        if isinstance(config, Diagonal):
+            return schedule_diagonal(self.product, self.problem, config, self.gpu)
         return schedule_lanes(self.product, self.problem, config, self.gpu)
 
     def explain(self, config: Config) -> dict[str, str]:
         cta = model.footprint(self.problem, config, self.gpu)
         if isinstance(config, Mma):
             layout = f"tensor cores, {config.warps} warps along the sum"
+        elif isinstance(config, Diagonal):
+            layout = f"tensor cores, {cta.occupancy.threads} lanes x {self.problem.vector} wide"
         else:
             layout = f"{config.rows} rows x {config.lanes} lanes x {self.problem.vector} wide"
         return {
             "layout": layout,
             "tile": f"{self.m} x {cta.columns} outputs, in {cta.steps} steps of {cta.step_depth}",
-            "prefetch": f"{config.prefetch} steps",
+            "prefetch": "yes" if config.prefetch else "no",
             **cta.occupancy.explain(),
         }
 
@@ -60,7 +65,9 @@ def gemv_branches(product: Product, gpu: Gpu, unbounded: bool) -> list[Branch]:
     """With `unbounded`, the last kernel takes any number of rows, eight at a time."""
     rows = static(product.rows.size)
     if rows is None:
-        bounds = [(product.rows.size <= m, m) for m in (1, 4)] + [(unbounded or product.rows.size <= MAX_ROWS, MAX_ROWS)]
+        bounds = [(product.rows.size <= m, m) for m in (1, 4)] + [
+            (unbounded or product.rows.size <= MAX_ROWS, MAX_ROWS)
+        ]
     else:
         bounds = [(True, min(1 << (rows - 1).bit_length(), MAX_ROWS))]
     return [Branch(product.given(bound), GemvCase(product, m, gpu)) for bound, m in bounds]

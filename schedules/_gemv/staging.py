@@ -55,9 +55,14 @@ class _Builder:
             "k": ex.simplify(product.depth.size // (self.vector if self.along_k else 1)),
             "v": ex.i64(self.vector),
         }
-        tiles = {"i": problem.m, "j": config.rows * config.repeat, "k": config.lanes * config.unroll}
+        tiles = {
+            "i": problem.m,
+            "j": config.rows * config.repeat,
+            "k": config.lanes * config.unroll,
+        }
         self.padded = {
-            name: ex.simplify(round_up(size, tiles.get(name, 1))) for name, size in self.sizes.items()
+            name: ex.simplify(round_up(size, tiles.get(name, 1)))
+            for name, size in self.sizes.items()
         }
         self.lanes = config.lanes
         self.padded |= {"r": self.padded["k"] // config.lanes, "l": ex.i64(config.lanes)}
@@ -111,7 +116,9 @@ class _Builder:
             term = tirx.Select(self._inside(at, "k"), term, ex.cast("float32", 0))
         index = at[self.output_axes]
         reads = [
-            blocks.whole(source) if source.scope() == "global" else self._staged_region(term, source)
+            blocks.whole(source)
+            if source.scope() == "global"
+            else self._staged_region(term, source)
             for source in buffers_of(term)
         ]
         self.nests.append(
@@ -167,7 +174,9 @@ class _Builder:
                 memory.load_global(registers, first, streaming="j" in axes)
         reads = [blocks.whole(source) for source in buffers_of(run.load)]
         region = list(blocks.point(words, at[axes]).region)[:-1]
-        writes = [tirx.BufferRegion(words, [*region, ir.Range.from_min_extent(first_word, ex.i64(width))])]
+        writes = [
+            tirx.BufferRegion(words, [*region, ir.Range.from_min_extent(first_word, ex.i64(width))])
+        ]
         loops = [*self._axes(at, axes), (at.v, count // width)]
         self.nests.append(blocks.nest(name, loops, blocks.sequence(body), reads, writes))
         self.buffers.append(words)

@@ -105,11 +105,14 @@ def _epilogue(
     for axis, at in summed.at(indices[0]).items():
         if ex.static(summed.spatial[axis]) != 1:
             fresh = at in output.spatial and at not in renamed
-            require(fresh and ex.same(output.spatial[at], summed.spatial[axis]), "it reshapes the sum")
+            require(
+                fresh and ex.same(output.spatial[at], summed.spatial[axis]), "it reshapes the sum"
+            )
             renamed[at] = axis
     require(len(renamed) == len(output.spatial), "the output repeats the sum")
     value = tvm_ffi.structural_map(
-        value, (ir.TensorLoad, lambda load: declared if load.source.same_as(summed.buffer) else load)
+        value,
+        (ir.TensorLoad, lambda load: declared if load.source.same_as(summed.buffer) else load),
     )
     return ex.substitute(value, renamed), tuple(ex.substitute(at, renamed) for at in output.index)
 
@@ -121,7 +124,9 @@ def _tidy(expr: Expr, units: dict[Var, Expr], extents: dict[Var, Expr]) -> Expr:
         analyzer.bind(axis, ir.Range.from_min_extent(ex.i64(0), extent))
 
     def tidy(load: ir.TensorLoad) -> Expr:
-        return tirx.BufferLoad(load.source, [analyzer.simplify(ex.widened(at)) for at in load.indices])
+        return tirx.BufferLoad(
+            load.source, [analyzer.simplify(ex.widened(at)) for at in load.indices]
+        )
 
     return tvm_ffi.structural_map(ex.substitute(expr, units), (ir.TensorLoad, tidy))
 

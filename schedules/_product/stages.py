@@ -6,7 +6,17 @@ from tvm import ir, s_tir, tirx
 from tvm.tirx import Buffer, Expr, Stmt, Var
 
 from tirsched.schedules._blocks import index_var
-from tirsched.schedules._expr import cast, dtype_of, find, i64, same, simplify, static, substitute, widened
+from tirsched.schedules._expr import (
+    cast,
+    dtype_of,
+    find,
+    i64,
+    same,
+    simplify,
+    static,
+    substitute,
+    widened,
+)
 
 
 class Declined(Exception):
@@ -110,7 +120,9 @@ class _Reader:
         reduce = {axis: axes[axis] for axis in summed}
         spatial = {axis: extent for axis, extent in axes.items() if axis not in reduce}
         index = tuple(simplify(widened(substitute(at, values))) for at in store.indices)
-        _require_whole(store.buffer, index, {a: e for a, e in spatial.items() if a not in private_to})
+        _require_whole(
+            store.buffer, index, {a: e for a, e in spatial.items() if a not in private_to}
+        )
         return Stage(
             store.buffer,
             index,

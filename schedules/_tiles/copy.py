@@ -35,16 +35,22 @@ class Pieces:
         across = tile.panel_columns // PIECE
         self.tile, self.pass_rows = tile, threads // across
         self.row, self.column = thread // across, thread % across * PIECE
-        self.cursor = tile.cursor(self.row, self.column)
+        # A cursor steps by eight rows, so a shorter pass needs one for each place in that cycle.
+        firsts = range(0, 8, self.pass_rows)
+        self.cursors = {first: tile.cursor(self.row + first, self.column) for first in firsts}
 
     def each(self, offset: Value = 0) -> Iterator[tuple[Expr, Expr, Expr]]:
         """This thread's `(row, column, address)`, in the tile that lies `offset` bytes further."""
-        cursor = self.cursor.moved(offset)
         for row in range(0, self.tile.rows, self.pass_rows):
+            cursor = self.cursors[row % 8].moved(offset)
             whole_pass = row + self.pass_rows <= self.tile.rows
             with code.when(whole_pass or self.row + row < self.tile.rows):
                 for column in range(0, self.tile.columns, self.tile.panel_columns):
-                    yield self.row + row, self.column + column, cursor.address(row, column)
+                    yield (
+                        self.row + row,
+                        self.column + column,
+                        cursor.address(row - row % 8, column),
+                    )
 
     def load(self, source: Window, offset: Value = 0) -> None:
         """Starts filling the tile. What lies outside `source` becomes zero, and is never read."""

@@ -7,10 +7,9 @@ from tvm import tirx
 from tvm.script import tirx as T
 from tvm.tirx import Expr
 
-from tirsched.schedules._expr import u32
 from tirsched.schedules._tiles import code, halves
 from tirsched.schedules._tiles.code import Value
-from tirsched.schedules._tiles.launch import ALL_LANES
+from tirsched.schedules._tiles.launch import exchange
 
 BAND, BLOCK = 16, 8  # one instruction's rows and columns
 _PIN = '__device__ __forceinline__ void pin(float& r) { asm volatile("" : "+f"(r) :: "memory"); }\n'
@@ -124,6 +123,5 @@ def fold(values: list[Expr], combine: Callable[[Expr, Expr], Expr], chains: int 
 def across_row(value: Expr, combine: Callable[[Expr, Expr], Expr] = tirx.Add) -> Expr:
     """Combines the four lanes that share a row. All of them get the result."""
     for distance in (1, 2):
-        other = code.computed("shfl_sync.bfly.b32", "float32", value, u32(distance), u32(31), ALL_LANES)
-        value = code.variable("across", combine(value, other))
+        value = code.variable("across", combine(value, exchange(value, distance)))
     return value

@@ -8,7 +8,7 @@ from tvm import ir, tirx
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, Stmt
 
-from tirsched.schedules._expr import cast, i32, u32
+from tirsched.schedules._expr import cast, dtype_of, i32, u32
 from tirsched.schedules._hardware import WARP, Gpu, round_up
 from tirsched.schedules._tiles import code
 from tirsched.schedules._tiles.code import Value
@@ -53,6 +53,9 @@ class Cta:
         assert self.shared_used <= self.shared_size, "the model and the kernel disagree"
         return self.shared_base + offset
 
+    def await_previous_kernel(self, plainly_read: Iterable[Buffer]) -> None:
+        await_previous_kernel(self.gpu, plainly_read, self.index | self.thread)
+
     def sync(self) -> None:
         code.ptx("bar.sync", u32(0))
 
@@ -65,6 +68,13 @@ class Cta:
 
 def sync_warp() -> None:
     code.ptx("bar.warp.sync", ALL_LANES)
+
+
+def exchange(value: Expr, distance: int) -> Expr:
+    """`value` of the lane whose number is this one's XOR `distance`."""
+    return code.computed(
+        "shfl_sync.bfly.b32", dtype_of(value), value, u32(distance), u32(31), ALL_LANES
+    )
 
 
 def sync_threads(barrier: Value, threads: int) -> None:
@@ -118,15 +128,17 @@ def _launch_axis(scopes: ExitStack, tag: str, extent: Value) -> Expr:
     return axis.var
 
 
-def await_previous_kernel(gpu: Gpu, plainly_read: Iterable[Buffer]) -> None:
+def await_previous_kernel(gpu: Gpu, plainly_read: Iterable[Buffer], rank: Expr) -> None:
     """On Hopper a kernel starts early, and must pass this point before it touches a tensor.
 
     `plainly_read` lists the inputs that are read by ordinary loads. The compiler takes those for
     constant and may move them above the wait, unless their address has escaped into a prefetch.
+    Only the thread of `rank` 0 in the grid runs those: requests for one address queue up in L2.
     """
     if not gpu.hopper:
         return
-    for source in plainly_read:
-        code.ptx("prefetch.global.L2", tirx.address_of(source[(0,) * len(source.shape)]))
+    with code.when(rank < 1):
+        for source in plainly_read:
+            code.ptx("prefetch.global.L2", tirx.address_of(source[(0,) * len(source.shape)]))
     code.ptx("griddepcontrol.wait")
     code.ptx("griddepcontrol.launch_dependents")

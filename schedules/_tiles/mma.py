@@ -35,7 +35,13 @@ class SliceReader:
     """
 
     def __init__(
-        self, tile: SharedTile, side: str, lane: Expr, first: Value, count: int, first_depth: Value = 0
+        self,
+        tile: SharedTile,
+        side: str,
+        lane: Expr,
+        first: Value,
+        count: int,
+        first_depth: Value = 0,
     ) -> None:
         self.count, self.transposed = count, side == "b_transposed"
         # Each eight lanes give the rows of one 8x8 matrix.

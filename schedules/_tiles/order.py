@@ -13,9 +13,11 @@ from tirsched.schedules._tiles import code
 from tirsched.schedules._tiles.code import Value
 
 
-def fewest_workers(tiles: Value, slots: int) -> Value:
+def fewest_workers(tiles: Value, slots: int) -> Expr:
     """As few as need no more waves than `slots` would: the rest only contend for L2 and power."""
-    return ceil_div(tiles, ceil_div(tiles, slots))
+    # Never 0, since TVM computes this on the host before it checks that there is any work.
+    waves = tirx.max(ceil_div(ex.i64(tiles), slots), 1)
+    return ex.simplify(ceil_div(ex.i64(tiles), waves))
 
 
 def banded(index: Expr, row_tiles: Value, column_tiles: Value, band: int) -> tuple[Expr, Expr]:
@@ -26,7 +28,9 @@ def banded(index: Expr, row_tiles: Value, column_tiles: Value, band: int) -> tup
     """
     number, within = code.divide(index, band * column_tiles)
     column, row = code.divide(within, tirx.min(ex.i32(row_tiles) - number * band, band))
-    return number * band + row, code.select(number % 2 == 0, column, ex.i32(column_tiles) - 1 - column)
+    return number * band + row, code.select(
+        number % 2 == 0, column, ex.i32(column_tiles) - 1 - column
+    )
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,11 @@ class Ring:
         self._free = self._full + stages * _BARRIER
         with code.when(cta.thread < stages):
             for first, arrivals in ((self._full, 1), (self._free, consumer_warps * sharers)):
-                code.ptx("mbarrier.init.shared::cta.b64", u32(first + cta.thread * _BARRIER), u32(arrivals))
+                code.ptx(
+                    "mbarrier.init.shared::cta.b64",
+                    u32(first + cta.thread * _BARRIER),
+                    u32(arrivals),
+                )
 
     def start(self) -> Position:
         return Position(self.stages)

@@ -72,6 +72,7 @@ class Cursor:
 
     def address(self, rows: int = 0, columns: int = 0) -> Expr:
         """`rows` must be a multiple of 8, and `columns` share no bit with the cursor's column."""
+        assert rows % 8 == 0
         panel, byte = divmod(columns * ITEM, self.tile.swizzle)
         offset = self.offset ^ byte if byte else self.offset
         return self.tile.base + offset + (panel * self.tile.panel_bytes + rows * self.tile.swizzle)

@@ -36,7 +36,9 @@ def sum_parts(
     barrier()
 
     column = partial.first_column + part * (share * BLOCK)
-    total = Fragment.empty(bands, share * BLOCK, partial.lane, partial.first_row, column, partial.band_stride)
+    total = Fragment.empty(
+        bands, share * BLOCK, partial.lane, partial.first_row, column, partial.band_stride
+    )
     total.fill(0.0)
     for source in range(parts):
         start = first + part * (share * stride) + source * between_parts

@@ -33,7 +33,9 @@ def tensorize_product(product: Product, kernel: Stmt) -> s_tir.Schedule:
     plain = tvm.IRModule({"main": tirx.PrimFunc(tensors, in_block(plain_loops(product, total)))})
     meaning = s_tir.transform.StmtSimplify()(plain)["main"]
     name = f"tirsched.product.{threading.get_ident()}"
-    implementation = tirx.PrimFunc(tensors, in_block(tirx.Evaluate(tirx.call_extern("int32", _KERNEL))))
+    implementation = tirx.PrimFunc(
+        tensors, in_block(tirx.Evaluate(tirx.call_extern("int32", _KERNEL)))
+    )
     copies = {t: blocks.buffer(t.name, t.shape, str(t.dtype), t.scope()) for t in tensors}
     description = tirx.PrimFunc(list(copies.values()), ex.substitute(meaning.body, copies))
     s_tir.TensorIntrin.register(name, description, implementation, override=True)
@@ -61,5 +63,3 @@ def plain_loops(product: Product, total: Buffer) -> Stmt:
     for axis, axes in ((j, product.columns), (i, product.rows), (b, product.batch)):
         body = tirx.For(axis, ex.i64(0), axes.size, tirx.ForKind.SERIAL, body)
     return body
-
-

@@ -47,7 +47,9 @@ def layout_of(load: Expr, rows: Axes, columns: Axes) -> Layout | None:
         return None
     row, column = Var("row", "int64"), Var("column", "int64")
     shape = [ex.i64(extent) for extent in load.source.shape]
-    strides = [ex.simplify(math.prod(shape[d + 1 :], start=ex.i64(ITEM))) for d in range(len(shape))]
+    strides = [
+        ex.simplify(math.prod(shape[d + 1 :], start=ex.i64(ITEM))) for d in range(len(shape))
+    ]
     dimensions = [
         _Dimension(*parts)
         for parts in zip(shape, strides, load.indices, strict=True)
@@ -73,7 +75,9 @@ def _merge(dimensions: list[_Dimension], axes: Axes, merged: Var) -> bool:
     if not places or len(places) != len(axes.extents):
         return False
     span = slice(places[0], places[0] + len(places))
-    for depth, (d, (axis, extent)) in enumerate(zip(dimensions[span], axes.extents.items(), strict=True)):
+    for depth, (d, (axis, extent)) in enumerate(
+        zip(dimensions[span], axes.extents.items(), strict=True)
+    ):
         if not d.coordinate.same_as(axis) or (depth and not ex.same(d.extent, extent)):
             return False
     dimensions[span] = [_Dimension(axes.size, dimensions[span][-1].stride, merged)]
@@ -87,7 +91,10 @@ class TensorMap:
         self.layout, self.rows = layout, rows
         storage = T.tvm_stack_alloca("tensormap", 1)
         handle, dimensions = Var("tensor_map", storage.ty), layout.dimensions
-        box = [{layout.row: rows, layout.column: panel_columns}.get(d.coordinate, 1) for d in dimensions]
+        box = [
+            {layout.row: rows, layout.column: panel_columns}.get(d.coordinate, 1)
+            for d in dimensions
+        ]
         encode = T.call_packed(
             "runtime.cuTensorMapEncodeTiled",
             *(handle, str(layout.tensor.dtype), len(dimensions), layout.tensor.data),
@@ -122,6 +129,8 @@ class TensorMap:
             suffix = ".multicast::cluster" * len(multicast)
             code.ptx(name + suffix, target, self.address, *at, ex.u32(barrier), *multicast)
 
-    def store(self, tile: SharedTile, row: Value, column: Value, others: Mapping[Var, Expr]) -> None:
+    def store(
+        self, tile: SharedTile, row: Value, column: Value, others: Mapping[Var, Expr]
+    ) -> None:
         at = self.layout.coordinates(row, column, others)
         code.ptx(f"{self.copy}.global.shared::cta.bulk_group", self.address, *at, ex.u32(tile.base))

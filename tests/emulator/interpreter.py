@@ -22,12 +22,21 @@ from emulator.machine import (
 
 
 def _truncated(a, b):
-    return a / b if np.asarray(a).dtype.kind not in "iu" else np.sign(a) * np.sign(b) * (abs(a) // abs(b))
+    return (
+        a / b
+        if np.asarray(a).dtype.kind not in "iu"
+        else np.sign(a) * np.sign(b) * (abs(a) // abs(b))
+    )
+
+
+def _floored(a, b):
+    assert np.ndim(b) or b, "division by zero"
+    return a // b
 
 
 _BINARY = {
     "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": _truncated, "Mod": np.fmod,
-    "FloorDiv": operator.floordiv, "FloorMod": operator.mod, "Min": np.fmin, "Max": np.fmax,
+    "FloorDiv": _floored, "FloorMod": operator.mod, "Min": np.fmin, "Max": np.fmax,
     "EQ": operator.eq, "NE": operator.ne, "LT": operator.lt, "LE": operator.le, "GT": operator.gt,
     "GE": operator.ge, "And": operator.and_, "Or": operator.or_, "BitwiseAnd": operator.and_,
     "BitwiseOr": operator.or_, "BitwiseXor": operator.xor, "LShift": operator.lshift,
@@ -108,8 +117,14 @@ class Compiler:
         name = node.op.name.split(".")[-1]
         if name == "address_of" and isinstance(node.args[0], tvm.ir.TensorLoad):
             (load,) = node.args
-            key, index, size = hash(load.source), self.expression(load.indices[0]), _dtype(load).itemsize
-            return lambda warp: Pointer(warp.values[key], np.broadcast_to(index(warp), 32).astype(np.int64) * size)
+            key, index, size = (
+                hash(load.source),
+                self.expression(load.indices[0]),
+                _dtype(load).itemsize,
+            )
+            return lambda warp: Pointer(
+                warp.values[key], np.broadcast_to(index(warp), 32).astype(np.int64) * size
+            )
         if name in ("func_call", "tvm_stack_alloca"):
             return lambda warp: {}
         if name == "elect_sync":
@@ -121,14 +136,21 @@ class Compiler:
         if name == "reinterpret":
             return lambda warp, dtype=_dtype(node): np.asarray(first(warp)).view(dtype)
         if name == "cvta_generic_to_shared":
-            return lambda warp: (first(warp).offset + SHARED_START + warp.cta.rank * PEER_STRIDE).astype(np.uint32)
+            return lambda warp: (
+                first(warp).offset + SHARED_START + warp.cta.rank * PEER_STRIDE
+            ).astype(np.uint32)
         if name == "tvm_call_packed":
-            return lambda warp: ptx.encode_tensor_map(*(argument(warp) for argument in arguments[1:]))
+            return lambda warp: ptx.encode_tensor_map(
+                *(argument(warp) for argument in arguments[1:])
+            )
         if name == "if_then_else":
 
             def branch(warp):
                 taken = first(warp)
-                sides = (_masked(warp, warp.mask & lanes, side) for lanes, side in zip((taken, ~taken), arguments[1:], strict=True))
+                sides = (
+                    _masked(warp, warp.mask & lanes, side)
+                    for lanes, side in zip((taken, ~taken), arguments[1:], strict=True)
+                )
                 return np.where(taken, *sides)
 
             return branch
@@ -161,7 +183,11 @@ class Compiler:
         return None
 
     def _BufferStore(self, node):
-        key, index, value = hash(node.buffer), self.expression(node.indices[0]), self.expression(node.value)
+        key, index, value = (
+            hash(node.buffer),
+            self.expression(node.indices[0]),
+            self.expression(node.value),
+        )
         dtype, local = np.dtype(str(node.buffer.dtype)), node.buffer.scope() == "local"
 
         def store(warp):
@@ -172,7 +198,9 @@ class Compiler:
             if local:
                 warp.values[key][at, LANES[warp.mask]] = values
             else:
-                warp.values[key].write(at.astype(np.int64) * dtype.itemsize, values.astype(dtype)[:, None])
+                warp.values[key].write(
+                    at.astype(np.int64) * dtype.itemsize, values.astype(dtype)[:, None]
+                )
 
         return store
 
@@ -191,7 +219,9 @@ class Compiler:
         def allocate(warp):
             size = launch.get("arena", declared) if scope == "shared.dyn" else declared
             if scope == "local":
-                warp.values[key] = np.full((size, 32 * dtype.itemsize), POISON, np.uint8).view(dtype)
+                warp.values[key] = np.full((size, 32 * dtype.itemsize), POISON, np.uint8).view(
+                    dtype
+                )
                 return
             if key not in warp.cta.allocations:
                 warp.cta.allocations[key] = Memory(np.full(size * dtype.itemsize, POISON, np.uint8))
@@ -211,7 +241,9 @@ class Compiler:
 
     def _IfThenElse(self, node):
         condition = self.expression(node.condition)
-        sides = [self.statement(side) for side in (node.then_case, node.else_case) if side is not None]
+        sides = [
+            self.statement(side) for side in (node.then_case, node.else_case) if side is not None
+        ]
 
         def run(warp):
             outer, taken = warp.mask, condition(warp)
@@ -270,10 +302,15 @@ class Compiler:
                 warp = Warp(cta, index, host.values)
                 warp.values |= {"blockIdx.x": block, "threadIdx.x": warp.threads}
                 yield from bind(warp) or ()
-                assert not any(map(any, warp.groups.values())), "asynchronous work was never awaited"
+                assert not any(map(any, warp.groups.values())), (
+                    "asynchronous work was never awaited"
+                )
                 cta.running -= 1
 
-            sizes = [extents.get(t, lambda _: 1)(host) for t in ("blockIdx.x", "clusterCtaIdx.x", "threadIdx.x")]
+            sizes = [
+                extents.get(t, lambda _: 1)(host)
+                for t in ("blockIdx.x", "clusterCtaIdx.x", "threadIdx.x")
+            ]
             run_grid(*map(int, sizes), start)
 
         return launch

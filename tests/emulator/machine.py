@@ -111,7 +111,11 @@ def run_grid(ctas, cluster_size, threads, start):
     order = random.Random(0)
     for first in range(0, ctas, cluster_size):
         cluster = Cluster(cluster_size, threads)
-        running = [start(cta, warp, first + cta.rank) for cta in cluster.ctas for warp in range(cta.running)]
+        running = [
+            start(cta, warp, first + cta.rank)
+            for cta in cluster.ctas
+            for warp in range(cta.running)
+        ]
         idle = 0
         while running:
             before = cluster.events, len(running)

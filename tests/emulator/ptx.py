@@ -8,7 +8,15 @@ import numpy as np
 
 from emulator.machine import LANES, PEER_STRIDE, SHARED_START, MemoryBarrier
 
-_NO_EFFECT = ("fence", "prefetch", "griddepcontrol", "setmaxnreg", "wgmma_fence", "cp_async_bulk_prefetch", "bar_warp_sync")
+_NO_EFFECT = (
+    "fence",
+    "prefetch",
+    "griddepcontrol",
+    "setmaxnreg",
+    "wgmma_fence",
+    "cp_async_bulk_prefetch",
+    "bar_warp_sync",
+)
 _HALF = {"f16": "float16", "bf16": "bfloat16"}
 _ROW, _COLUMN = LANES // 4, LANES % 4 * 2
 
@@ -29,11 +37,17 @@ def find(name):
 
 def encode_tensor_map(handle, dtype, rank, memory, *numbers):
     numbers, item = [int(number) for number in numbers], np.dtype(dtype).itemsize
-    shape, strides, box = numbers[:rank], numbers[rank : 2 * rank - 1], numbers[2 * rank - 1 : 3 * rank - 1]
+    shape, strides, box = (
+        numbers[:rank],
+        numbers[rank : 2 * rank - 1],
+        numbers[2 * rank - 1 : 3 * rank - 1],
+    )
     swizzle = 16 << numbers[-3]
     assert min(shape) > 0 and all(s % 16 == 0 for s in strides) and max(box) <= 256
     assert box[0] * item == swizzle
-    handle.update(memory=memory, shape=shape, strides=[item, *strides], box=box, swizzle=swizzle, item=item)
+    handle.update(
+        memory=memory, shape=shape, strides=[item, *strides], box=box, swizzle=swizzle, item=item
+    )
 
 
 def _swizzled(offsets, swizzle):
@@ -43,7 +57,10 @@ def _swizzled(offsets, swizzle):
 def _box(tensor_map, corner, start):
     """Each element's offset in the tensor, whether it exists there, and its offset in shared memory."""
     assert start % max(128, 8 * tensor_map["swizzle"]) == 0, "misaligned TMA tile"
-    at = np.indices(tensor_map["box"][::-1]).reshape(len(corner), -1)[::-1] + np.array(corner)[:, None]
+    at = (
+        np.indices(tensor_map["box"][::-1]).reshape(len(corner), -1)[::-1]
+        + np.array(corner)[:, None]
+    )
     inside = ((at >= 0) & (at < np.array(tensor_map["shape"])[:, None])).all(axis=0)
     shared = _swizzled(start + np.arange(at.shape[1]) * tensor_map["item"], tensor_map["swizzle"])
     return np.array(tensor_map["strides"]) @ at, inside, shared
@@ -79,7 +96,9 @@ class Instruction:
 
     @property
     def half(self):
-        return next(_HALF[w.removesuffix("x2")] for w in self.words if w.removesuffix("x2") in _HALF)
+        return next(
+            _HALF[w.removesuffix("x2")] for w in self.words if w.removesuffix("x2") in _HALF
+        )
 
     def pairs(self, index):
         return self.get(index).copy().view(self.half).reshape(32, 2).astype(np.float64)
@@ -114,13 +133,27 @@ class Instruction:
         self.whole_warp()
         lane = self.get(2).astype(np.int64)
         source = lane if "idx" in self.words else LANES ^ lane
-        self.put(0, self.get(1)[np.where(LANES >= lane, LANES - lane, LANES) if "up" in self.words else source])
+        self.put(
+            0,
+            self.get(1)[
+                np.where(LANES >= lane, LANES - lane, LANES) if "up" in self.words else source
+            ],
+        )
 
     def vote_sync(self):
         self.whole_warp()
         votes = self.get(1).astype(bool)
         ballot = (votes.astype(np.int64) << LANES).sum()
-        self.put(0, np.uint32(ballot if "ballot" in self.words else votes.all() if "all" in self.words else votes.any()))
+        self.put(
+            0,
+            np.uint32(
+                ballot
+                if "ballot" in self.words
+                else votes.all()
+                if "all" in self.words
+                else votes.any()
+            ),
+        )
 
     # Loads and stores
 
@@ -186,14 +219,18 @@ class Instruction:
         for peer in self.cta.cluster.ctas:
             if peers >> peer.rank & 1:
                 peer.arena.poison(places, item)
-                peer.mbarriers[barrier].copies.append((partial(peer.arena.write, places, values), values.size))
+                peer.mbarriers[barrier].copies.append(
+                    (partial(peer.arena.write, places, values), values.size)
+                )
         self.cta.cluster.events += 1
 
     def cp_async_bulk_tensor_s2g(self):
         tensor_map, arena = self.get(0), self.cta.arena
         offsets, inside, places = _box(tensor_map, self._corner(1), int(self.address(-1)[1][0]))
         self.warp.open["bulk"].append(
-            lambda: tensor_map["memory"].write(offsets[inside], arena.read(places[inside], np.uint8, tensor_map["item"]))
+            lambda: tensor_map["memory"].write(
+                offsets[inside], arena.read(places[inside], np.uint8, tensor_map["item"])
+            )
         )
 
     def cp_async_bulk_commit_group(self):
@@ -276,7 +313,9 @@ class Instruction:
         start, leading, stride = ((descriptor >> shift & 0x3FFF) * 16 for shift in (0, 16, 32))
         swizzle, row, k = 256 >> (descriptor >> 62), np.asarray(rows)[:, None], np.arange(16)
         if transposed:
-            offsets = row * 2 // swizzle * leading + row * 2 % swizzle + k // 8 * stride + k % 8 * swizzle
+            offsets = (
+                row * 2 // swizzle * leading + row * 2 % swizzle + k // 8 * stride + k % 8 * swizzle
+            )
         else:
             offsets = row // 8 * stride + row % 8 * swizzle + k * 2
         offsets = _swizzled(start + offsets, swizzle) - SHARED_START
@@ -284,7 +323,9 @@ class Instruction:
 
     def _wgmma(self, left, right_at):
         self.whole_warp()
-        columns = next(int(m[1]) for word in self.words if (m := re.fullmatch(r"m64n(\d+)k16", word)))
+        columns = next(
+            int(m[1]) for word in self.words if (m := re.fullmatch(r"m64n(\d+)k16", word))
+        )
         places = [operand.place(self.warp) for operand in self.operands[: columns // 2]]
         right = partial(self._described, self.one(right_at), np.arange(columns), self.one(-1))
         keep = self.one(right_at + 1)

@@ -30,7 +30,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error!r}); the records load without it") from None
     if newer:
-        raise ValueError(f"{path} has format {manifest['format']}, and this release reads up to {FORMAT}")
+        raise ValueError(
+            f"{path} has format {manifest['format']}, and this release reads up to {FORMAT}"
+        )
     return {**manifest, "runs": runs}
 
 

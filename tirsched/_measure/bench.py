@@ -13,7 +13,10 @@ from tirsched._workload import Workload
 from tirsched.schedules._rule import Lookup
 
 
-def measure(workload: Workload, lookup: Lookup, symbolic: bool = False) -> dict[str, Any]:
+def measure(
+    workload: Workload, lookup: Lookup, symbolic: bool = False
+) -> tuple[dict[str, Any], dict[str, float]]:
+    """The results file's row, and every peer's microseconds."""
     subject = subject_for(workload)
     kernel = plan(workload.func(symbolic), target_for(workload.form), lookup).build().mod["main"]
     checker = Checker(subject)
@@ -21,7 +24,7 @@ def measure(workload: Workload, lookup: Lookup, symbolic: bool = False) -> dict[
     rotation, peers = Rotation(subject, checker), subject.peers()
     ours, *theirs = compare([rotation.capture(call) for call in (kernel, *dict(peers).values())])
     peer_seconds, peer = min(zip(theirs, dict(peers), strict=True))
-    return {
+    row = {
         "workload": workload.text,
         "us": round(ours * 1e6, 2),
         "peer": peer,
@@ -29,3 +32,4 @@ def measure(workload: Workload, lookup: Lookup, symbolic: bool = False) -> dict[
         "error": float(f"{error:.3g}"),
         "gpu": torch.cuda.get_device_name(),
     }
+    return row, {name: seconds * 1e6 for (name, _), seconds in zip(peers, theirs, strict=True)}

@@ -24,10 +24,15 @@ def half_sum_gemv(arguments: dict[str, Any]) -> tirx.PrimFunc:
     x, r = te.placeholder((m, k), dtype, "x"), te.reduce_axis((0, k), "k")
     transposed = arguments.get("layout") == "kn"
     if group := arguments.get("group"):
-        words, scales = te.placeholder((n, k // 8), "uint32"), te.placeholder((n, k // group), dtype)
+        words, scales = (
+            te.placeholder((n, k // 8), "uint32"),
+            te.placeholder((n, k // group), dtype),
+        )
         tensors = [words, scales]
         w = te.compute(
-            (n, k), lambda j, c: _level(words[j, c // 8], c, dtype) * scales[j, c // group], "dequantize"
+            (n, k),
+            lambda j, c: _level(words[j, c // 8], c, dtype) * scales[j, c // group],
+            "dequantize",
         )
     else:
         w = te.placeholder((k, n) if transposed else (n, k), dtype, "w")

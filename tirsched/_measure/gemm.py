@@ -20,7 +20,10 @@ class _Dense(Subject):
 class Gemm(_Dense):
     def inputs(self) -> list[Tensor]:
         batch = [] if self.arguments["batch"] == 1 else [self.arguments["batch"]]
-        return [self.normal(*batch, self.arguments["m"], self.arguments["k"]), self._weights(*batch)]
+        return [
+            self.normal(*batch, self.arguments["m"], self.arguments["k"]),
+            self._weights(*batch),
+        ]
 
     def compute(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
         return [inputs[0].to(dtype) @ self._right(inputs[1].to(dtype))]
@@ -53,4 +56,6 @@ class GroupedGemm(_Dense):
 
             return [("cublas", batched)]
         ends = torch.arange(1, groups + 1, dtype=torch.int32, device=self.device) * m
-        return [("torch-grouped", lambda x, w, counts, out: torch._grouped_mm(x, self._right(w), ends))]
+        return [
+            ("torch-grouped", lambda x, w, counts, out: torch._grouped_mm(x, self._right(w), ends))
+        ]

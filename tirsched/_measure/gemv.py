@@ -24,13 +24,16 @@ class _Weighted(Subject):
             return [self.normal(*leading, *shape, scale=k**-0.5)]
         pairs = torch.empty((*leading, n, k // 2), dtype=torch.uint8, device=self.device)
         scales = (self.normal(*leading, n, k // group, scale=0.2) + 1) * (k**-0.5 / 4)
+        scales *= self.normal(*scales.shape).sign()  # so that the weights' mean is zero
         return [pairs.random_(0, 256, generator=self.generator).view(torch.uint32), scales]
 
     def _matrix(self, weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """The weights as [k, n]."""
         if len(weights) == 2:
             return dequantize_q4(weights[0], weights[1], dtype).T
-        return weights[0].to(dtype) if self.arguments.get("layout") == "kn" else weights[0].to(dtype).T
+        return (
+            weights[0].to(dtype) if self.arguments.get("layout") == "kn" else weights[0].to(dtype).T
+        )
 
 
 class Gemv(_Weighted):
@@ -43,7 +46,9 @@ class Gemv(_Weighted):
     def peers(self) -> list[tuple[str, Call]]:
         peers = [("dlight", stock_build(half_sum_gemv(self.arguments)))]
         if "group" not in self.arguments:
-            peers.append(("cublas", lambda x, w, out: torch.mm(x, self._matrix([w], w.dtype), out=out)))
+            peers.append(
+                ("cublas", lambda x, w, out: torch.mm(x, self._matrix([w], w.dtype), out=out))
+            )
         return peers
 
 

@@ -55,11 +55,11 @@ class Replay:
         return statistics.median(spans) / 1e3 / self.calls
 
 
-def compare(replays: Sequence[Replay], rounds: int = 5, pause: float = 0.1) -> list[float]:
+def compare(replays: Sequence[Replay], rounds: int = 7, pause: float = 0.1) -> list[float]:
     """Each one's median seconds, taken in turns after a pause for the clocks to recover."""
     times: list[list[float]] = [[] for _ in replays]
     for _ in range(rounds):
         for replay, samples in zip(replays, times, strict=True):
             time.sleep(pause)
-            samples.append(replay.seconds(5))
+            samples.append(replay.seconds(3))
     return [statistics.median(samples) for samples in times]

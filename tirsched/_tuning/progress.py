@@ -18,7 +18,10 @@ class Progress:
         if error:
             self._failed += 1
             erase = "\r\033[K" if sys.stderr.isatty() else ""
-            print(f"{erase}trial {self._done} failed: {error.strip().splitlines()[0]}", file=sys.stderr)
+            print(
+                f"{erase}trial {self._done} failed: {error.strip().splitlines()[0]}",
+                file=sys.stderr,
+            )
         self._draw(best)
 
     def _draw(self, best: float | None) -> None:

@@ -16,7 +16,8 @@ from tirsched._tuning.worker import TaskFailed, Worker
 from tirsched._workload import parse_workload
 
 _PREPARE_SECONDS = 300
-_REPLAYS = 7
+_REPLAYS = 5
+_HEAVY_SECONDS = 150e-6  # such kernels lower the clocks, which then need a pause between runs
 
 
 @derived_object
@@ -54,6 +55,7 @@ def _prepare(workload: str) -> None:
 
 def _trial(workload: str, path: str) -> tuple[float | None, str | None]:
     from tirsched._measure.subject import WrongResult
+    from tirsched._measure.timing import compare
 
     checker, rotation = _tensors(workload)
     library = tvm.runtime.load_module(path)
@@ -62,4 +64,8 @@ def _trial(workload: str, path: str) -> tuple[float | None, str | None]:
     except WrongResult as error:
         _tensors.cache_clear()  # a wrong kernel may have written over the inputs
         return None, str(error)
-    return rotation.capture(library["main"]).seconds(_REPLAYS), None
+    replay = rotation.capture(library["main"])
+    seconds = replay.seconds(_REPLAYS)
+    if seconds > _HEAVY_SECONDS:
+        (seconds,) = compare([replay], rounds=3, pause=0.05)
+    return seconds, None

@@ -56,7 +56,9 @@ def tune(
         measurer = stack.enter_context(closing(Worker(fragile=True)))
         for worker in (*builders, measurer):
             worker.wait_ready()
-        session = _Session(log, Builder(builders, artifacts, present_arch()), measurer, 2 * count, timeout)
+        session = _Session(
+            log, Builder(builders, artifacts, present_arch()), measurer, 2 * count, timeout
+        )
         return {workload.text: session.tune(workload, trials) * 1e6 for workload in parsed}
 
 
@@ -104,11 +106,20 @@ def _run(runner: ms.Runner, library: ms.builder.BuilderResult) -> tuple[float, s
         return _FAILED, str(library.error_msg)
     (future,) = runner.run([ms.runner.RunnerInput(library.artifact_path, "cuda", [])])
     result = future.result()
-    return (_FAILED, str(result.error_msg)) if result.error_msg else (float(result.run_secs[0]), None)
+    return (
+        (_FAILED, str(result.error_msg)) if result.error_msg else (float(result.run_secs[0]), None)
+    )
 
 
 def _describe_run(arch: int) -> dict[str, str]:
-    run = {"arch": f"sm_{arch}", "gpu": str(present_gpu()), "tvm": tvm.__version__, "cuda": cuda_version()}
+    run = {
+        "arch": f"sm_{arch}",
+        "gpu": str(present_gpu()),
+        "tvm": tvm.__version__,
+        "cuda": cuda_version(),
+    }
     if arch != present_arch():
-        run["note"] = f"sm_{arch} schedules ranked on an sm_{present_arch()} GPU; not sm_{arch} times"
+        run["note"] = (
+            f"sm_{arch} schedules ranked on an sm_{present_arch()} GPU; not sm_{arch} times"
+        )
     return run

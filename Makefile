@@ -1,0 +1,22 @@
+PYTHON ?= python3
+# The version that the tests ran on. The package itself takes any torch from 2.11.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint
+
+demo: .venv/.ready
+	.venv/bin/python examples/demo.py
+
+test: .venv/.ready
+	.venv/bin/python -m pytest -n auto --maxprocesses 8
+
+lint: .venv/.ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy -p tirsched
+	.venv/bin/mypy examples benchmarks
+
+.venv/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --editable ".[cuda,torch,test,lint]" $(TORCH)
+	touch $@

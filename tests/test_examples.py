@@ -1,0 +1,18 @@
+import pytest
+from support import ROOT, run_python
+
+from tirsched._targets import present_gpu
+
+
+@pytest.mark.parametrize(
+    "name, on_gpu, without",
+    [
+        ("demo", "cublas", "nothing was timed"),
+        ("own_dlight_call", "Right on", "Scheduled for an H100"),
+        ("relax_model", "300 tokens: right on cuda", "300 tokens: right on llvm"),
+        ("tune_new_shape", "dlight", "needs a GPU"),
+        ("grouped_gemm", "right on cuda", "right on llvm"),
+    ],
+)
+def test_example(name, on_gpu, without):
+    assert (on_gpu if present_gpu() else without) in run_python(ROOT / "examples" / f"{name}.py")

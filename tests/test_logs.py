@@ -1,0 +1,133 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tvm
+from support import A100, H100, planned, source_of
+from tvm.s_tir import meta_schedule as ms
+from user_functions import bias_silu_residual
+
+from tirsched import schedules, tir_kernels
+from tirsched._logs.folder import MANIFEST, RECORDS, read_manifest, shipped_folders
+from tirsched._logs.reader import lookup_in, read_records
+from tirsched._logs.writer import writing
+from tirsched._plan import cuda_source, plan
+from tirsched.schedules._gemv.problem import Lanes
+from tirsched.schedules._rule import encode
+from tirsched.schedules._space import with_choices
+
+FUNC = tir_kernels.gemv(n=96, k=512, dtype="bfloat16")
+SLOW, FAST, FAILED = (Lanes(rows, 32, 1, 1, 0) for rows in (2, 4, 8))
+
+
+def add(folder, config, seconds, target=H100):
+    problem = encode(planned(FUNC).choices[0].branch.case.problem)
+    trace = with_choices(FUNC, {problem: encode(config)}).trace
+    workload = ms.database.Workload(tvm.IRModule({"main": FUNC}))
+    with writing(folder) as log:
+        log.note_run({"gpu": "none"})
+        log.add(ms.database.TuningRecord(trace, workload, [seconds], target, []))
+
+
+@pytest.fixture
+def logs(tmp_path):
+    for config, seconds in ((SLOW, 2e-6), (FAST, 1e-6), (FAILED, 1e10)):
+        add(tmp_path, config, seconds)
+    return tmp_path
+
+
+def chosen(folder, func=FUNC, target=H100):
+    return plan(func, target, lookup_in(folder)).choices[0]
+
+
+def test_the_fastest_record_wins_and_says_where_it_is(logs):
+    assert (chosen(logs).config, chosen(logs).source) == (FAST, f"{logs / RECORDS}, line 2")
+    assert len(ms.database.JSONDatabase(work_dir=str(logs))) == 3
+
+
+@pytest.mark.parametrize("m", [1, None])
+def test_a_record_serves_a_fused_or_symbolic_function(logs, m):
+    assert chosen(logs, bias_silu_residual(m, 96, 512)[0]).config == FAST
+
+
+@pytest.mark.parametrize("target", [A100, tvm.target.Target({"kind": "cuda", "arch": "sm_89"})])
+def test_a_record_is_only_for_its_own_architecture(logs, target):
+    assert chosen(logs, target=target).source == "default"
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda b: b.replace(b"\n", b"\r\n"),
+        lambda b: b"\n" + b.replace(b"\n", b"\n \n"),
+        lambda b: b"\xef\xbb\xbf" + b.strip(),
+    ],
+)
+def test_line_ends_and_blank_lines_change_nothing(logs, save):
+    for path in logs.iterdir():
+        path.write_bytes(save(path.read_bytes()))
+    assert len(read_records(logs)) == 3 and chosen(logs).config == FAST
+
+
+def test_a_cut_line_is_named_and_the_rest_is_used(logs):
+    cut = (logs / RECORDS).read_bytes()[:-40]
+    (logs / RECORDS).write_bytes(cut)
+    add(logs, FAILED, 5e-7)
+    with pytest.warns(UserWarning, match=f"{RECORDS}:3: skipped a damaged record"):
+        assert chosen(logs).config == FAILED
+    assert (logs / RECORDS).read_bytes().startswith(cut)
+
+
+def test_an_illegal_configuration_is_skipped(logs):
+    add(logs, Lanes(64, 64, 1, 1, 0), 1e-7)
+    with pytest.warns(UserWarning, match="line 4: skipped"):
+        assert chosen(logs).config == FAST
+
+
+def test_a_mistyped_folder_is_an_error_and_is_not_created(tmp_path):
+    with pytest.raises(FileNotFoundError, match="not a tuning-log folder"):
+        lookup_in(tmp_path / "lgos")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_newer_format_is_refused(logs):
+    (logs / MANIFEST).write_text(json.dumps({"format": 2, "runs": []}))
+    with pytest.raises(ValueError, match="has format 2"):
+        lookup_in(logs)
+
+
+def test_a_second_writer_is_refused(logs):
+    with writing(logs), pytest.raises(RuntimeError, match="another tuner"), writing(logs):
+        pass
+
+
+def test_a_log_of_format_1_still_applies(tmp_path):
+    shutil.copytree(Path(__file__).parent / "logs_format_1", tmp_path, dirs_exist_ok=True)
+    kinds = set()
+    for record in ms.database.JSONDatabase(work_dir=str(tmp_path)).get_all_tuning_records():
+        choice = chosen(tmp_path, record.workload.mod["main"], record.target)
+        assert choice.source.startswith(str(tmp_path))
+        kinds.add((choice.branch.case.problem.kind, choice.config.kind))
+    assert len(kinds) == 5
+
+
+@pytest.mark.parametrize("name, arch", [("h100", "sm_90"), ("a100", "sm_80")])
+def test_shipped_logs_load_in_tvm_and_their_best_records_build(name, arch):
+    (folder,) = (path for path in shipped_folders() if path.name == name)
+    (run,) = read_manifest(folder)["runs"]
+    assert run["arch"] == arch and (
+        "A100" in run["gpu"] or name == "h100" or "ranked on" in run["note"]
+    )
+    database = ms.database.JSONDatabase(work_dir=str(folder))
+    records = {tvm.ir.structural_hash(r.workload.mod): r for r in database.get_all_tuning_records()}
+    assert len(records) >= 10
+    for record in records.values():
+        func, target = record.workload.mod["main"], record.target
+        ours = plan(func, target, lookup_in(None))
+        assert ours.choices[0].source.startswith(f"shipped {name}")
+        replayed = schedules.lower(target)(
+            ms.tir_integration.compile_tir(database, func, target).mod
+        )
+        with target:
+            assert cuda_source(tvm.compile(replayed, target)) == source_of(ours)
