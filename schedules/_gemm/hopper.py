@@ -11,7 +11,7 @@ from tirsched.schedules._gemm.problem import Gemm, Wgmma
 from tirsched.schedules._hardware import Gpu, ceil_div
 from tirsched.schedules._tiles import code, launch, outlet, ring, shared, tma, wgmma
 from tirsched.schedules._tiles.fragment import Fragment
-from tirsched.schedules._tiles.order import Tile, fewest_workers
+from tirsched.schedules._tiles.order import GroupedTiling, Tile, fewest_workers
 from tirsched.schedules._tiles.shared import SharedTile
 from tirsched.schedules._tiles.split_sum import sum_parts
 
@@ -89,6 +89,12 @@ class Kernel:
         self.ring = ring.Ring(cta, config.stages, warps, config.cluster // config.split)
         ring.publish_barriers(cta)
         cta.await_previous_kernel(plainly_read(self.gemm))
+        self.first = cta.index // config.cluster
+        if config.trim and isinstance(self.tiling, GroupedTiling):
+            self.stride = self.tiling.fewest_workers(self.clusters, cta.lane)
+            self.first = code.select(
+                self.first < self.stride, self.first, ex.i32(self.tiling.most_tiles)
+            )
 
     def _own(self, tile: Tile) -> Tile:
         """This CTA's part of its cluster's tile."""
@@ -114,7 +120,7 @@ class Kernel:
         same_rows = (
             sum(1 << config.cluster_rows * c for c in range(config.cluster_columns)) << above
         )
-        with self.tiling.each(self.cta.index // config.cluster, self.stride) as whole:
+        with self.tiling.each(self.first, self.stride) as whole:
             tile, (first, steps) = self._own(whole), self._steps(whole)
             with code.loop(steps, "step", unroll=False) as step:
                 depth = (first + step) * config.depth
@@ -147,7 +153,7 @@ class Kernel:
         epilogue = Epilogue(self.gemm, self.tiling, cta, slots, _OUTLET_SLOTS)
         sums = wgmma.accumulator(config.rows // config.warpgroups, config.columns, warp, cta.lane)
         at = self.ring.start()
-        with self.tiling.each(cta.index // config.cluster, self.stride) as whole:
+        with self.tiling.each(self.first, self.stride) as whole:
             tile = self._own(whole)
             epilogue.prefetch(sums, tile)
             self._multiply(sums, at, self._steps(whole)[1])

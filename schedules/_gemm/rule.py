@@ -64,7 +64,7 @@ class GemmCase(Case[Config]):
         if isinstance(config, Mma):
             return {"form": "Ampere: cp.async and mma.sync", **facts, **use.explain()}
         ctas = use.tiles if config.split > 1 else min(use.tiles, use.slots)
-        if config.trim and config.split == 1 and not self.problem.grouped:
+        if config.trim and config.split == 1:
             ctas = (
                 int(fewest_workers(use.tiles // config.cluster, use.slots // config.cluster))
                 * config.cluster

@@ -77,7 +77,7 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
             problem.m == 1
             and problem.quantised
             and diagonal.threads(problem) <= 1024
-            and (not config.prefetch or _can_prefetch(problem, gpu))
+            and (not config.prefetch or gpu.hopper)
             and footprint(problem, config, gpu).occupancy.ctas_per_sm > 0
         )
     if isinstance(config, Mma):

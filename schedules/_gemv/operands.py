@@ -5,9 +5,10 @@ loaded, and picks the activations to match: no shared memory lies between, and n
 """
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.tirx import Expr
 
 from tirsched.schedules import _expr as ex
@@ -34,21 +35,36 @@ class Piece:
 
 class Operands:
     def __init__(self, product: Product, problem: Problem, b: Expr) -> None:
-        self.product, self.dtype, self.b = product, problem.dtype, b
+        self.product, self.problem, self.dtype, self.b = product, problem, problem.dtype, b
         self.q4 = q4_weights(product) if problem.quantised else None
 
-    def begin(self, cta: Cta) -> None:
+    @property
+    def _ids(self) -> list[ir.TensorLoad]:
+        return ex.loads([load.indices for load in ex.loads(self.product.w)])
+
+    def guessed(self) -> "Operands":
+        """With the expert ids as they are before the previous kernel ends: good for a prefetch."""
+
+        def peek(load: Expr) -> Expr:
+            # Past L1, which would otherwise keep the old value for the real load.
+            name = f"ld.volatile.global.b{8 * ex.item_bytes(ex.dtype_of(load))}"
+            return code.computed(name, ex.dtype_of(load), tirx.address_of(load))
+
+        return self._with_ids(peek)
+
+    def begin(self, cta: Cta) -> "Operands":
         """Waits for the previous kernel. Expert ids are then read once, not before every load."""
+        read = [self.product.result, self._ids, self.q4.scales if self.q4 else []]
+        cta.await_previous_kernel(buffers_of(read))
+        return self._with_ids(lambda load: code.variable("id", load))
+
+    def _with_ids(self, read: Callable[[Expr], Expr]) -> "Operands":
         product = self.product
-        ids = ex.loads([load.indices for load in ex.loads(product.w)])
-        cta.await_previous_kernel(
-            buffers_of([product.result, ids, self.q4.scales if self.q4 else []])
-        )
-        for load in ids:
-            value = code.variable("id", product.at(load, self.b))
+        for load in self._ids:
+            value = read(product.at(load, self.b))
             w, result = (ex.replace_load(side, load, value) for side in (product.w, product.result))
             product = dataclasses.replace(product, w=w, result=result)
-        self.product, self.q4 = product, self.q4 and q4_weights(product)
+        return Operands(product, self.problem, self.b)
 
     def _sources(self, column: Value, depth: Value) -> list[Expr]:
         loads = [self.q4.words, self.q4.scales] if self.q4 else [self.product.w]

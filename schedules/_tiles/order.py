@@ -8,9 +8,10 @@ from tvm import tirx
 from tvm.tirx import Buffer, Expr
 
 from tirsched.schedules import _expr as ex
-from tirsched.schedules._hardware import ceil_div
+from tirsched.schedules._hardware import WARP, ceil_div
 from tirsched.schedules._tiles import code
 from tirsched.schedules._tiles.code import Value
+from tirsched.schedules._tiles.launch import exchange
 
 
 def fewest_workers(tiles: Value, slots: int) -> Expr:
@@ -93,6 +94,25 @@ class GroupedTiling(Tiling):
     @property
     def rows_are_whole(self) -> bool:
         return False
+
+    def fewest_workers(self, launched: Expr, lane: Expr) -> Expr:
+        """The tail rule, applied by each warp once it can see the counts."""
+        rows, tile_rows = ex.i32(self.rows), self.tile_rows
+        least, most = ceil_div(rows, tile_rows), rows // tile_rows + ex.i32(self.batch)
+        row_tiles = code.variable("row_tiles", 0)
+
+        def add(tiles: Expr) -> None:
+            code.assign(row_tiles, tirx.min(code.variable("more", row_tiles + tiles), most))
+
+        with code.loop(ceil_div(self.batch, WARP), "turn") as turn:
+            group = turn * WARP + lane
+            count = tirx.if_then_else(group < ex.i32(self.batch), self.counts[group], 0)
+            add(ceil_div(code.variable("taken", tirx.min(tirx.max(count, 0), rows)), tile_rows))
+        for distance in (1, 2, 4, 8, 16):
+            add(exchange(row_tiles, distance))
+        tiles = code.variable("tiles", tirx.max(row_tiles, least) * ex.i32(self.column_tiles))
+        waves = code.divide(tiles + ex.i32(launched) - 1, launched)[0]
+        return code.divide(tiles + waves - 1, waves)[0]
 
     @contextmanager
     def each(self, first: Expr, stride: Value | None) -> Iterator[Tile]:
