@@ -1,5 +1,6 @@
 """Lists a GEMV's legal layouts and ranks them by an estimate of their time."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,83 +31,66 @@ class Footprint:
 def footprint(problem: Problem, config: Config, gpu: Gpu) -> Footprint:
     m, vector = problem.m, problem.vector
     if isinstance(config, Diagonal):
-        ctas = (problem.batch or _TYPICAL_BATCH) * ceil_div(problem.n or _TYPICAL_N, config.columns)
-        occupancy = Occupancy(
-            gpu,
-            ctas,
-            diagonal.threads(problem),
-            config.registers,
-            diagonal.shared_bytes(problem, config),
-        )
-        return Footprint(
-            occupancy, config.columns, config.turns, problem.k, 100 + 65 * config.columns
-        )
-    if isinstance(config, Mma):
-        columns = config.tiles * mma.TILE_ROWS
+        threads, registers = diagonal.threads(problem), config.registers
+        shared, columns = diagonal.shared_bytes(problem, config), config.columns
+        steps, depth = config.turns, problem.k
+        per_step, finish = 130 * config.ahead, 100
+    elif isinstance(config, Mma):
+        threads, registers = config.threads, config.registers
+        shared, columns = mma.shared_bytes(problem, config), config.tiles * mma.TILE_ROWS
         depth = config.warps * config.unroll * mma.LANES_PER_ROW * vector
-        loads, shared = 2 * config.tiles * config.unroll, mma.shared_bytes(problem, config)
-        if problem.quantised:
-            registers = 28 + 8 * config.tiles + 6 * loads
-            per_step = 60 * loads + 20 * config.unroll
-        else:
-            registers = 20 + 8 * config.tiles + 4 * (loads + config.unroll)
-            per_step = 3 * loads + 2 * config.unroll
-        finish = 60 + 10 * config.tiles
-        registers = config.registers if registers <= config.registers else 999
+        steps, loads = ceil_div(problem.k, depth), 2 * config.tiles * config.unroll
+        per_load, per_piece = (60, 20) if problem.quantised else (3, 2)
+        per_step, finish = per_load * loads + per_piece * config.unroll, 60 + 10 * config.tiles
     else:
-        along_k = problem.layout == "nk"
+        along_k, threads = problem.layout == "nk", config.threads
         outputs = m * config.repeat * (1 if along_k else vector)
-        columns = config.rows * outputs // m
+        shared, columns = 4 * outputs * threads, config.rows * outputs // m
         depth = config.lanes * config.unroll * (vector if along_k else 1)
-        loads, shared = config.repeat * config.unroll, 4 * outputs * config.threads
+        steps, loads = ceil_div(problem.k, depth), config.repeat * config.unroll
         x_values = m * config.unroll * (vector if along_k else 1)
         registers = 20 + outputs + loads * min(ceil_div(vector, 2), 4) + ceil_div(x_values, 2)
         unpack = 8 if vector > 8 else 1
         per_step = loads * (2 + vector * (m + unpack)) + x_values + 6
-        turns = ceil_div(outputs * config.rows, config.threads // WARP)
+        turns = ceil_div(outputs * config.rows, threads // WARP)
         finish = 40 + 2 * outputs + turns * (25 + 2 * config.lanes // WARP)
     ctas = (problem.batch or _TYPICAL_BATCH) * ceil_div(problem.n or _TYPICAL_N, columns)
-    steps = ceil_div(problem.k, depth)
-    occupancy = Occupancy(gpu, ctas, config.threads, registers, shared)
+    occupancy = Occupancy(gpu, ctas, threads, registers, shared)
     return Footprint(occupancy, columns, steps, depth, steps * per_step + finish)
 
 
 def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
+    if min(v for name, v in dataclasses.asdict(config).items() if name != "prefetch") < 1:
+        return False
     if isinstance(config, Diagonal):
-        return (
-            problem.m == 1
-            and problem.quantised
-            and diagonal.threads(problem) <= 1024
-            and (not config.prefetch or gpu.hopper)
-            and footprint(problem, config, gpu).occupancy.ctas_per_sm > 0
-        )
-    if isinstance(config, Mma):
-        sizes = [config.warps, config.tiles, config.unroll]
+        legal = problem.m == 1 and problem.quantised
+    elif isinstance(config, Mma):
         legal = problem.layout == "nk" and problem.weights != "other"
     else:
-        sizes = [config.rows, config.lanes, config.repeat, config.unroll]
         legal = config.lanes % WARP == 0
-    if not legal or min(sizes) < 1 or config.threads > 1024:
+    if not legal or (config.prefetch and not _can_prefetch(problem, config, gpu)):
         return False
-    if config.prefetch and not _can_prefetch(problem, gpu):
-        return False
-    occupancy = footprint(problem, config, gpu).occupancy
-    return occupancy.shared <= STATIC_SHARED and occupancy.ctas_per_sm > 0
+    use = footprint(problem, config, gpu).occupancy
+    return use.threads <= 1024 and use.shared <= STATIC_SHARED and use.ctas_per_sm > 0
 
 
-def _can_prefetch(problem: Problem, gpu: Gpu) -> bool:
-    # Which experts are wanted is known only once the previous kernel has ended.
-    return gpu.hopper and problem.layout == "nk" and not problem.gathered
+def _can_prefetch(problem: Problem, config: Config, gpu: Gpu) -> bool:
+    """Only the diagonal layout guesses the experts before the previous kernel has ended."""
+    known = not problem.gathered or isinstance(config, Diagonal)
+    return gpu.hopper and problem.layout == "nk" and known
 
 
 def _layouts(problem: Problem) -> Iterator[Config]:
+    """The register caps are the lowest at which ptxas does not spill."""
     twos = [1, 2, 4, 8, 16, 32]
-    for warps, tiles, unroll in itertools.product(twos, twos[:3], twos[:4]):
-        for registers in (48, 64, 96, 128):
-            yield Mma(warps, tiles, unroll, 0, registers)
+    for ahead, turns in itertools.product(range(1, 5), (1, 2, 3, 4, 6, 8, 16)):
+        for prefetch in sorted({0, ahead, ahead * min(turns, 4)}):
+            yield Diagonal(turns, ahead, prefetch, 48 + 8 * ahead * (ahead > 1))
+    for warps, tiles, unroll, prefetch in itertools.product(twos, twos[:3], twos[:4], (0, 1)):
+        yield Mma(warps, tiles, unroll, prefetch, 32 + 16 * tiles * unroll + 8 * problem.quantised)
     unrolls = [u for u in twos if u * min(problem.vector, 8) <= 64]
     for rows, warps, repeat, unroll in itertools.product(twos, twos, twos[:4], unrolls):
-        yield Lanes(rows, warps * WARP, repeat, unroll, 0)
+        yield from (Lanes(rows, warps * WARP, repeat, unroll, prefetch) for prefetch in (0, 1))
 
 
 def estimate_us(problem: Problem, config: Config, gpu: Gpu) -> float:
@@ -117,9 +101,9 @@ def estimate_us(problem: Problem, config: Config, gpu: Gpu) -> float:
     latency = max(occupancy.tiles / occupancy.slots, 1) * (
         cta.steps * _LOAD_LATENCY_US + _FINISH_US
     )
-    busiest_warps = ceil_div(occupancy.tiles, gpu.sms) * config.threads / WARP
+    busiest_warps = ceil_div(occupancy.tiles, gpu.sms) * occupancy.threads / WARP
     issue = busiest_warps * cta.instructions / _ISSUES_PER_US
-    return float((memory**3 + latency**3 + issue**3) ** (1 / 3))
+    return float((memory**3 + latency**3 + issue**3) ** (1 / 3)) + 0.6 * (not config.prefetch)
 
 
 def candidates(problem: Problem, gpu: Gpu) -> list[Config]:
