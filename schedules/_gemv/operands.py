@@ -40,14 +40,15 @@ class Operands:
 
     @property
     def _ids(self) -> list[ir.TensorLoad]:
-        return ex.loads([load.indices for load in ex.loads(self.product.w)])
+        ids = ex.loads([load.indices for load in ex.loads(self.product.w)])
+        return [one for at, one in enumerate(ids) if not any(ex.same(one, o) for o in ids[:at])]
 
     def guessed(self) -> "Operands":
         """With the expert ids as they are before the previous kernel ends: good for a prefetch."""
 
         def peek(load: Expr) -> Expr:
-            # Past L1, which would otherwise keep the old value for the real load.
-            name = f"ld.volatile.global.b{8 * ex.item_bytes(ex.dtype_of(load))}"
+            # As an instruction, so that the compiler cannot reuse it for the real load.
+            name = f"ld.global.b{8 * ex.item_bytes(ex.dtype_of(load))}"
             return code.computed(name, ex.dtype_of(load), tirx.address_of(load))
 
         return self._with_ids(peek)
