@@ -42,7 +42,7 @@ def test_plain_algorithm(text, symbolic):
     "shape, config",
     [
         ("m=150,n=136,k=200", Wgmma(64, 56, 1, 2)),
-        ("m=300,n=72,k=136", Wgmma(128, 32, 2, 2, cluster_rows=2, band=2)),
+        ("m=300,n=72,k=136", Wgmma(128, 40, 2, 2, cluster_rows=2, band=2)),
         ("m=70,n=200,k=136,layout=kn", Wgmma(64, 96, 1, 3, cluster_columns=2)),
         ("m=130,n=136,k=136,layout=kn", Wgmma(64, 64, 1, 2, cluster_rows=2, cluster_columns=2)),
         ("m=260,n=24,k=72,batch=2,dtype=bfloat16", Wgmma(256, 16, 2, 2)),

@@ -190,7 +190,7 @@ def test_a_chain_of_early_launches_sees_each_earlier_result(text):
 def test_expert_ids_from_the_previous_kernel_are_never_stale():
     workload = parse_workload("moe_gemv_q4:experts=2,top_k=2,n=512,k=1024")
     x, *weights, _ = subject_for(workload).inputs()
-    moe = gpu_kernel(workload.func(), H100, Diagonal(2, 2, 4, 64))
+    moe = gpu_kernel(workload.func(), H100)
     # A slow product writes the ids: all bits clear for expert 0, or else far out of range.
     router = gpu_kernel(tir_kernels.gemv(n=4, k=2**16), H100, Lanes(1, 32, 1, 1, 0))
     ones, ids = x.new_ones(4, 2**16) / 256, x.new_zeros(1, 4)

@@ -75,7 +75,8 @@ class Epilogue:
             blocks = list(
                 self._results(sums, tile, band, range(first, first + width, BLOCK), loaded)
             )
-            row, column = tile.row + sums.band_row(band), tile.column + sums.first_column + first
+            row = code.variable("strip_row", tile.row + sums.band_row(band))
+            column = code.variable("strip_column", tile.column + sums.first_column + first)
             self.outlet.put(
                 blocks,
                 self._window(tile, row, column),

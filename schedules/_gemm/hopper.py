@@ -77,15 +77,11 @@ class Kernel:
         self.w = SharedTile.at(self.stages + self.x.size, *shape)
         x_layout, w_layout = self.gemm.layouts()
         assert x_layout is not None and w_layout is not None
-        self.x_map = tma.TensorMap(
-            cta, x_layout, self.x.rows // config.cluster_columns, self.x.panel_columns
-        )
-        self.w_map = tma.TensorMap(
-            cta, w_layout, self.w.rows // config.cluster_rows, self.w.panel_columns
-        )
+        self.x_load = tma.SharedLoad(cta, x_layout, self.x, config.cluster_columns)
+        self.w_load = tma.SharedLoad(cta, w_layout, self.w, config.cluster_rows)
         with code.when(self.roles.warp == 1), launch.one_lane():
-            self.x_map.prefetch_descriptor()
-            self.w_map.prefetch_descriptor()
+            self.x_load.map.prefetch_descriptor()
+            self.w_load.map.prefetch_descriptor()
         self.ring = ring.Ring(cta, config.stages, warps, config.cluster // config.split)
         ring.publish_barriers(cta)
         cta.await_previous_kernel(plainly_read(self.gemm))
@@ -125,26 +121,10 @@ class Kernel:
             with code.loop(steps, "step", unroll=False) as step:
                 depth = (first + step) * config.depth
                 w_corner = (depth, tile.column) if self.gemm.transposed else (tile.column, depth)
-                full = self.ring.claim(at, stage_bytes(config))
-                for source, target, corner, share, peers in (
-                    (self.x_map, self.x, (tile.row, depth), beside, same_rows),
-                    (self.w_map, self.w, w_corner, above, same_columns),
-                ):
-                    # Each CTA that needs a tile fetches some of its rows for all of them.
-                    multicast = source.rows < target.rows
-                    skipped = share * source.rows if multicast else 0
-                    part = target.moved(at.slot * stage_bytes(config)).row_range(
-                        skipped, source.rows
-                    )
-                    batch = self.gemm.product.batch.at(tile.b)
-                    source.load(
-                        part,
-                        corner[0] + skipped,
-                        corner[1],
-                        batch,
-                        full,
-                        peers if multicast else None,
-                    )
+                full = self.ring.claim(at, self.x_load.size + self.w_load.size)
+                offset, batch = at.slot * stage_bytes(config), self.gemm.product.batch.at(tile.b)
+                self.x_load.start(offset, tile.row, depth, batch, full, beside, same_rows)
+                self.w_load.start(offset, *w_corner, batch, full, above, same_columns)
                 at.advance()
 
     def _consume(self) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 
 from tirsched.schedules._gemm import ampere, hopper
@@ -14,10 +15,10 @@ Config = Wgmma | Mma
 
 _TYPICAL_N, _TYPICAL_BATCH = 4096, 8  # stand in for symbolic sizes
 _MAX_STAGES = 12
-_L2_BYTES_PER_CYCLE = 36  # of one SM, while all are reading
+_L2_BYTES_PER_CYCLE = 48  # of one SM, while all are reading
 _SHARED_BYTES_PER_CYCLE = 128
 _CYCLES_PER_US = 1700
-_LATENCY_CYCLES = 1300  # of a load that misses L2
+_LATENCY_CYCLES = 1100  # of a load that misses L2
 
 
 def registers(config: Config) -> int:
@@ -60,7 +61,7 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
 
 
 def _wgmma_fits(problem: Problem, config: Wgmma, gpu: Gpu) -> bool:
-    column_unit = 32 if problem.layout == "kn" else 8 * config.cluster_rows
+    column_unit = 32 if problem.layout == "kn" else 8
     partial_sums = config.rows * config.columns * 4
     return (
         gpu.hopper
@@ -112,7 +113,10 @@ def _wgmma_tiles(gpu: Gpu) -> Iterator[Wgmma]:
     ):
         bare = Wgmma(rows, columns, warpgroups, 0, 64, *cluster)
         room = gpu.shared_per_cta - hopper.shared_bytes(bare) - ring.barrier_bytes(_MAX_STAGES)
-        yield dataclasses.replace(bare, stages=min(room // hopper.stage_bytes(bare), _MAX_STAGES))
+        stages = min(room // hopper.stage_bytes(bare), _MAX_STAGES)
+        # A wave reads least from memory when its tiles form a square.
+        band = 2 ** int(math.log2(gpu.sms * columns / rows) / 2)
+        yield dataclasses.replace(bare, stages=stages, band=max(band, 2))
 
 
 def _mma_tiles() -> Iterator[Mma]:
@@ -136,30 +140,28 @@ def _mma_tiles() -> Iterator[Mma]:
 
 
 def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
+    """The constants are fitted to H100 measurements, for rank rather than for absolute time."""
     use = occupancy(problem, m, config, gpu)
     rows, columns, depth = config.rows, config.columns, config.depth
     cores = 2 * rows * columns * depth / gpu.flops_per_cycle
     present_rows = min(rows, m)  # rows past the edge are not fetched
+    steps = ceil_div(problem.k, depth)
     if isinstance(config, Wgmma):
         fetched = present_rows / config.cluster_columns + columns / config.cluster_rows
         read = rows // wgmma.ROWS * (wgmma.ROWS + columns)
-        steps = ceil_div(ceil_div(problem.k, depth), config.split)
-        step_overhead, in_turn, at_once = 30, use.waves, 1
-        finish = (
-            300 + rows * columns / 24 * (2 if config.split > 1 else 1) + 1000 * (config.split > 1)
-        )
+        steps, in_turn, at_once = ceil_div(steps, config.split), use.waves, 1
+        step_overhead = 90.0 if config.warpgroups > 2 else 0.0
+        finish = 300 + rows * columns / 48
+        if config.split > 1:
+            finish += 350 * config.split + rows * columns / 2
     else:
         fetched = present_rows + columns
         read = rows * config.warp_columns + columns * config.warp_rows
-        steps, at_once = (
-            ceil_div(problem.k, depth),
-            min(use.ctas_per_sm, ceil_div(use.tiles, gpu.sms)),
-        )
-        step_overhead, in_turn = 150 / at_once, ceil_div(use.tiles, gpu.sms)
-        cores *= 1 + 2 / (
-            config.threads // 32 * at_once
-        )  # few warps leave gaps between instructions
-        finish = (_LATENCY_CYCLES + 500 + rows * columns * config.split / 16) / at_once
+        in_turn = ceil_div(use.tiles, gpu.sms)
+        at_once = min(use.ctas_per_sm, in_turn)
+        step_overhead = 150 / at_once
+        cores *= 1 + 2 / (config.threads // 32 * at_once)  # few warps leave gaps in the issue
+        finish = (_LATENCY_CYCLES + 700 + rows * columns * config.split / 16) / at_once
     limits = [
         cores,
         (read + rows + columns) * depth * 2 / _SHARED_BYTES_PER_CYCLE,
@@ -170,10 +172,8 @@ def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
     step = sum(limit**6 for limit in limits) ** (1 / 6) + step_overhead
     compute = in_turn * (steps * step + finish) / _CYCLES_PER_US
     n = problem.n or _TYPICAL_N
-    memory = (
-        (problem.batch or _TYPICAL_BATCH) * 2 * (problem.k * (m + n) + m * n) / gpu.bytes_per_us
-    )
-    return float((compute**4 + memory**4) ** (1 / 4))
+    moved = (problem.batch or _TYPICAL_BATCH) * 2 * (problem.k * (m + n) + m * n)
+    return math.hypot(compute, moved / gpu.bytes_per_us)
 
 
 @functools.cache

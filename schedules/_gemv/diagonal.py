@@ -11,6 +11,7 @@ from tvm.tirx import Expr
 from tirsched.schedules import _blocks as blocks
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._gemv.operands import Operands, Piece, clamped
+from tirsched.schedules._gemv.prefetch import prefetch_weights
 from tirsched.schedules._gemv.problem import Diagonal, Problem
 from tirsched.schedules._hardware import WARP, Gpu, ceil_div, round_up
 from tirsched.schedules._product.description import Product
@@ -41,17 +42,25 @@ def schedule_diagonal(
     ):
         b, tile = code.divide(cta.index, tiles)
         partial, first = cta.shared(shared), code.variable("first", tile * config.columns)
-        operands = _multiply(Operands(product, problem, b), config, cta, first, partial)
+        if config.prefetch:
+            rows = min(2 * config.prefetch, config.columns)
+            prefetch_weights(product, b, first, rows, product.k, cta.thread)
+        operands = Operands.begin(product, problem, b, cta)
+        _multiply(operands, problem, config, cta, first, partial)
         cta.sync()
         _finish(operands.product, config, cta, b, first, partial)
     return tensorize_product(product, blocks.sequence(body))
 
 
 def _multiply(
-    early: Operands, config: Diagonal, cta: launch.Cta, first: Expr, partial: Expr
-) -> Operands:
-    """Returns the operands with their expert ids read."""
-    product, problem, turn_columns = early.product, early.problem, 2 * config.ahead
+    operands: Operands,
+    problem: Problem,
+    config: Diagonal,
+    cta: launch.Cta,
+    first: Expr,
+    partial: Expr,
+) -> None:
+    product, turn_columns = operands.product, 2 * config.ahead
     whole = ex.static(product.columns.size % config.columns) == 0
     depth = cta.thread * problem.vector
     present = cta.threads * problem.vector == product.k or depth < product.k
@@ -64,12 +73,6 @@ def _multiply(
             for line, piece in enumerate(pieces[pair]):
                 operands.load_weights(piece, column(offset + (2 * pair + line)), depth)
 
-    if config.prefetch:
-        guessed = early.guessed()
-        with code.when(present):
-            for offset in range(min(2 * config.prefetch, config.columns)):
-                guessed.prefetch(column(offset), depth)
-    operands = early.begin(cta)
     pieces = [[Piece.zeros(), Piece.zeros()] for _ in range(config.ahead)]
     for pair in range(config.ahead):
         load(pair, 0)
@@ -90,7 +93,6 @@ def _multiply(
             diagonal = [code.select(line % 2 == 0, sums[at], sums[at + 1]) for at in (0, 2)]
             with code.when(cta.lane % 4 == line // 2):
                 memory.store_shared(place + (turn * config.ahead + pair) * pair_bytes, diagonal)
-    return operands
 
 
 def _finish(

@@ -67,7 +67,7 @@ class _Kernel:
             depth = config.prefetch * step_pieces * self.problem.vector
             spread = cta.lane * config.warps + cta.warp  # a warp issues its prefetches in turn
             prefetch_weights(product, self.b, self.first_column, columns, depth, spread)
-        self.operands = Operands(product, self.problem, self.b).begin(cta)
+        self.operands = Operands.begin(product, self.problem, self.b, cta)
 
         line = cta.lane // LANES_PER_ROW
         self.row = clamped("row", self.first_row + line % self.problem.m, product.rows.size)

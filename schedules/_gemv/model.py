@@ -1,7 +1,9 @@
 """Lists a GEMV's legal layouts and ranks them by an estimate of their time."""
 
 import dataclasses
+import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,9 +14,10 @@ from tirsched.schedules._hardware import STATIC_SHARED, WARP, Gpu, Occupancy, ce
 Config = Lanes | Mma | Diagonal
 
 _TYPICAL_N, _TYPICAL_BATCH = 16384, 4  # stand in for symbolic sizes
-_LOAD_LATENCY_US = 0.6
-_FINISH_US = 0.4
-_ISSUES_PER_US = 4 * 1700  # warp instructions in one SM
+_BURST_BYTES = 64
+_LOAD_US = 0.39
+_FINISH_US = 1.0
+_ISSUES_PER_US = 5500  # warp instructions in one SM
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ def footprint(problem: Problem, config: Config, gpu: Gpu) -> Footprint:
         shared, columns = mma.shared_bytes(problem, config), config.tiles * mma.TILE_ROWS
         depth = config.warps * config.unroll * mma.LANES_PER_ROW * vector
         steps, loads = ceil_div(problem.k, depth), 2 * config.tiles * config.unroll
-        per_load, per_piece = (60, 20) if problem.quantised else (3, 2)
+        per_load, per_piece = (60, 20 + 8 * m) if problem.quantised else (3, 2)
         per_step, finish = per_load * loads + per_piece * config.unroll, 60 + 10 * config.tiles
     else:
         along_k, threads = problem.layout == "nk", config.threads
@@ -68,24 +71,23 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
         legal = problem.layout == "nk" and problem.weights != "other"
     else:
         legal = config.lanes % WARP == 0
-    if not legal or (config.prefetch and not _can_prefetch(problem, config, gpu)):
+    if not legal or (config.prefetch and not _can_prefetch(problem, gpu)):
         return False
     use = footprint(problem, config, gpu).occupancy
     return use.threads <= 1024 and use.shared <= STATIC_SHARED and use.ctas_per_sm > 0
 
 
-def _can_prefetch(problem: Problem, config: Config, gpu: Gpu) -> bool:
-    """Only the diagonal layout guesses the experts before the previous kernel has ended."""
-    known = not problem.gathered or isinstance(config, Diagonal)
-    return gpu.hopper and problem.layout == "nk" and known
+def _can_prefetch(problem: Problem, gpu: Gpu) -> bool:
+    # Which experts are wanted is known only once the previous kernel has ended.
+    return gpu.hopper and problem.layout == "nk" and not problem.gathered
 
 
 def _layouts(problem: Problem) -> Iterator[Config]:
     """The register caps are the lowest at which ptxas does not spill."""
     twos = [1, 2, 4, 8, 16, 32]
-    for ahead, turns in itertools.product(range(1, 5), (1, 2, 3, 4, 6, 8, 16)):
-        for prefetch in sorted({0, ahead, ahead * min(turns, 4)}):
-            yield Diagonal(turns, ahead, prefetch, 48 + 8 * ahead * (ahead > 1))
+    for ahead, turns in itertools.product((1, 2), twos[:5]):
+        for prefetch in sorted({0, ahead, ahead * min(turns, 2)}):
+            yield Diagonal(turns, ahead, prefetch, 32 + 16 * ahead)
     for warps, tiles, unroll, prefetch in itertools.product(twos, twos[:3], twos[:4], (0, 1)):
         yield Mma(warps, tiles, unroll, prefetch, 32 + 16 * tiles * unroll + 8 * problem.quantised)
     unrolls = [u for u in twos if u * min(problem.vector, 8) <= 64]
@@ -94,19 +96,32 @@ def _layouts(problem: Problem) -> Iterator[Config]:
 
 
 def estimate_us(problem: Problem, config: Config, gpu: Gpu) -> float:
+    """The constants are fitted to H100 measurements, for rank rather than for absolute time."""
     cta = footprint(problem, config, gpu)
-    occupancy = cta.occupancy
-    weight_bytes = 0.5625 if problem.vector > 8 else 2
-    memory = occupancy.tiles * cta.columns * problem.k * weight_bytes / gpu.bytes_per_us
-    latency = max(occupancy.tiles / occupancy.slots, 1) * (
-        cta.steps * _LOAD_LATENCY_US + _FINISH_US
-    )
-    busiest_warps = ceil_div(occupancy.tiles, gpu.sms) * occupancy.threads / WARP
+    use = cta.occupancy
+    weight_us = (0.5625 if problem.vector > 8 else 2) / gpu.bytes_per_us
+    memory = 1.1 * use.tiles * cta.columns * problem.k * weight_us
+    if problem.layout == "kn":  # a CTA reads a narrow strip, and memory sends 64 bytes at least
+        memory *= max(_BURST_BYTES / (2 * cta.columns), 1)
+    latency = max(use.tiles / use.slots, 1) * (cta.steps * _LOAD_US + _FINISH_US)
+    busiest_warps = ceil_div(use.tiles, gpu.sms) * use.threads / WARP
     issue = busiest_warps * cta.instructions / _ISSUES_PER_US
-    return float((memory**3 + latency**3 + issue**3) ** (1 / 3)) + 0.6 * (not config.prefetch)
+    steady = (memory**6 + latency**6 + issue**6) ** (1 / 6)
+
+    # Memory idles while the last CTAs end: longer, the more each does and has in flight.
+    rows_in_flight = 2 * config.ahead if isinstance(config, Diagonal) else cta.columns
+    in_flight = min(use.tiles, use.slots) * rows_in_flight * min(cta.step_depth, problem.k)
+    tail = 0.14 * cta.steps + cta.instructions / 940 + 0.38 * in_flight * weight_us
+    tail += 0.02 * gpu.sms * cta.columns * problem.k * weight_us
+    between_waves = 0.67 * use.waves / use.ctas_per_sm  # other resident CTAs hide a CTA's start
+    head_start = 0.1 * min(in_flight * weight_us, 1.5) * bool(config.prefetch)
+    return float(steady + tail + between_waves - head_start)
 
 
+@functools.cache
 def candidates(problem: Problem, gpu: Gpu) -> list[Config]:
+    """The families take turns, since the model ranks best within one."""
     legal = [config for config in _layouts(problem) if fits(problem, config, gpu)]
     legal.sort(key=lambda config: estimate_us(problem, config, gpu))
-    return legal
+    turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    return sorted(legal, key=lambda config: next(turns[config.kind]))

@@ -5,10 +5,9 @@ loaded, and picks the activations to match: no shared memory lies between, and n
 """
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from tvm import ir, tirx
+from tvm import tirx
 from tvm.tirx import Expr
 
 from tirsched.schedules import _expr as ex
@@ -35,48 +34,24 @@ class Piece:
 
 class Operands:
     def __init__(self, product: Product, problem: Problem, b: Expr) -> None:
-        self.product, self.problem, self.dtype, self.b = product, problem, problem.dtype, b
+        self.product, self.dtype, self.b = product, problem.dtype, b
         self.q4 = q4_weights(product) if problem.quantised else None
 
-    @property
-    def _ids(self) -> list[ir.TensorLoad]:
-        ids = ex.loads([load.indices for load in ex.loads(self.product.w)])
-        return [one for at, one in enumerate(ids) if not any(ex.same(one, o) for o in ids[:at])]
-
-    def guessed(self) -> "Operands":
-        """With the expert ids as they are before the previous kernel ends: good for a prefetch."""
-
-        def peek(load: Expr) -> Expr:
-            # As an instruction, so that the compiler cannot reuse it for the real load.
-            name = f"ld.global.b{8 * ex.item_bytes(ex.dtype_of(load))}"
-            return code.computed(name, ex.dtype_of(load), tirx.address_of(load))
-
-        return self._with_ids(peek)
-
-    def begin(self, cta: Cta) -> "Operands":
+    @staticmethod
+    def begin(product: Product, problem: Problem, b: Expr, cta: Cta) -> "Operands":
         """Waits for the previous kernel. Expert ids are then read once, not before every load."""
-        read = [self.product.result, self._ids, self.q4.scales if self.q4 else []]
-        cta.await_previous_kernel(buffers_of(read))
-        return self._with_ids(lambda load: code.variable("id", load))
-
-    def _with_ids(self, read: Callable[[Expr], Expr]) -> "Operands":
-        product = self.product
-        for load in self._ids:
-            value = read(product.at(load, self.b))
+        ids = ex.loads([load.indices for load in ex.loads(product.w)])
+        q4 = Operands(product, problem, b).q4
+        cta.await_previous_kernel(buffers_of([product.result, ids, q4.scales if q4 else []]))
+        for load in ids:
+            value = code.variable("id", product.at(load, b))
             w, result = (ex.replace_load(side, load, value) for side in (product.w, product.result))
             product = dataclasses.replace(product, w=w, result=result)
-        return Operands(product, self.problem, self.b)
-
-    def _sources(self, column: Value, depth: Value) -> list[Expr]:
-        loads = [self.q4.words, self.q4.scales] if self.q4 else [self.product.w]
-        return [self.product.at(load, self.b, j=column, k=depth) for load in loads]
-
-    def prefetch(self, column: Value, depth: Value) -> None:
-        for source in self._sources(column, depth):
-            code.ptx("prefetch.global.L2", tirx.address_of(source))
+        return Operands(product, problem, b)
 
     def load_weights(self, piece: Piece, column: Value, depth: Value) -> None:
-        words, *scales = self._sources(column, depth)
+        loads = [self.q4.words, self.q4.scales] if self.q4 else [self.product.w]
+        words, *scales = (self.product.at(load, self.b, j=column, k=depth) for load in loads)
         memory.load_global(piece.words, words, streaming=True)
         for scale in scales:
             code.assign(piece.scale, tirx.reinterpret("uint16", scale))
@@ -91,7 +66,7 @@ class Operands:
         return [halves.permute(x[w], x[w + 2], half) for w in (0, 1) for half in (0x5410, 0x7632)]
 
     def multiply(self, sums: list[Expr], lines: list[Piece], word: int, x: list[Expr]) -> None:
-        """Adds the `word`-th eight weights of two pieces, the instruction's upper and lower rows."""
+        """Adds the `word`-th eight weights of two pieces: the upper and the lower rows."""
         upper, lower = (self._pairs(piece, word) for piece in lines)
         for pair in (0, 2):
             weights = [upper[pair], lower[pair], upper[pair + 1], lower[pair + 1]]

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr, Stmt, Var
 
 from tirsched.schedules._expr import all_of, i64, loads, simplify, substitute
 
-Index = Expr | int
+Index: TypeAlias = Expr | int
 
 
 @dataclass(frozen=True, eq=False)

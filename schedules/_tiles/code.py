@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 from tvm import ir, tirx
 from tvm.script import tirx as T
@@ -18,7 +18,7 @@ from tvm_ffi import ObjectConvertible
 from tirsched.schedules._blocks import sequence
 from tirsched.schedules._expr import cast, dtype_of, i32, static
 
-Value = Expr | int
+Value: TypeAlias = Expr | int
 _current: ContextVar[list[Stmt]] = ContextVar("statements")
 
 
@@ -107,7 +107,7 @@ def assign(register: ir.TensorLoad, value: Value | float) -> None:
 
 
 def divide(value: Value, divisor: Value) -> tuple[Expr, Expr]:
-    """Quotient and remainder of non-negative values, without the fix-ups that floor division needs."""
+    """Quotient and remainder of non-negative values, without floor division's fix-ups."""
     value, divisor = i32(value), i32(divisor)
     if static(divisor) == 1:
         return value, i32(0)

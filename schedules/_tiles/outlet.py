@@ -59,7 +59,9 @@ class Outlet:
                 code.ptx("cp.async.bulk.commit_group")
         if not self.by_tma or not static(tma_may_clip):
             with code.when(not self.by_tma or ~tma_may_clip):
-                Pieces(tile, self.cta.lane, WARP).store(target)
+                # The shuffle stops ptxas from holding this rare path's addresses in registers.
+                lane = launch.exchange(self.cta.lane, 0) % WARP if self.by_tma else self.cta.lane
+                Pieces(tile, lane, WARP).store(target)
 
     def drain(self) -> None:
         """Before the CTA ends, or the slots are put to another use."""
@@ -75,8 +77,8 @@ class Outlet:
             cursor = tile.cursor(lane % 16, lane // 16 * BLOCK)
             for block in range(0, len(blocks), 2):
                 address = u32(cursor.address(0, block * BLOCK))
-                words = [*blocks[block], *blocks[block + 1]]
-                code.ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16", address, *words)
+                pair = [*blocks[block], *blocks[block + 1]]
+                code.ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16", address, *pair)
         else:
             cursor = tile.cursor(lane // 4, lane % 4 * 2)
             for block, words in enumerate(blocks):

@@ -1,4 +1,4 @@
-"""Deterministic split-K: partial fragments meet in shared memory, and are added in a fixed order."""
+"""Deterministic split-K: partial fragments meet in shared memory, and add up in a fixed order."""
 
 from collections.abc import Callable
 

@@ -10,11 +10,12 @@ from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, Var
 
 from tirsched.schedules import _expr as ex
+from tirsched.schedules._hardware import round_up
 from tirsched.schedules._product.description import Axes
 from tirsched.schedules._tiles import code
 from tirsched.schedules._tiles.code import Value
 from tirsched.schedules._tiles.launch import Cta
-from tirsched.schedules._tiles.shared import ITEM, SharedTile
+from tirsched.schedules._tiles.shared import ITEM, SharedTile, tile_bytes
 
 _MAX_RANK = 5
 _SWIZZLE_MODE = {16: 0, 32: 1, 64: 2, 128: 3}
@@ -134,3 +135,29 @@ class TensorMap:
     ) -> None:
         at = self.layout.coordinates(row, column, others)
         code.ptx(f"{self.copy}.global.shared::cta.bulk_group", self.address, *at, ex.u32(tile.base))
+
+
+class SharedLoad:
+    """Fills a tile that `sharers` CTAs of a cluster all need. Each fetches some rows for all."""
+
+    def __init__(self, cta: Cta, layout: Layout, tile: SharedTile, sharers: int = 1) -> None:
+        self.tile, self.sharers = tile, sharers
+        # A share starts on a multiple of 8 rows, so the last may overlap the one before it.
+        self.map = TensorMap(cta, layout, round_up(tile.rows // sharers, 8), tile.panel_columns)
+        self.size = sharers * tile_bytes(self.map.rows, tile.columns)
+
+    def start(
+        self,
+        offset: Value,
+        row: Value,
+        column: Value,
+        others: Mapping[Var, Expr],
+        barrier: Expr,
+        share: Value = 0,
+        peers: Value = 0,
+    ) -> None:
+        """Into the tile `offset` bytes further. `peers` is the sharers' mask."""
+        rows, shared = self.map.rows, self.sharers > 1
+        skipped = tirx.min(share * rows, self.tile.rows - rows) if shared else 0
+        part = self.tile.moved(offset).row_range(skipped, rows)
+        self.map.load(part, row + skipped, column, others, barrier, peers if shared else None)

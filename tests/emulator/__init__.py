@@ -1,7 +1,7 @@
 """Runs a scheduled function's lowered TensorIR on the CPU, warp by warp.
 
 It is strict where a GPU is forgiving: an access out of bounds or a deadlock raises, fresh memory
-holds NaN, and asynchronous work lands as late as it may, so that a missing wait gives a wrong result.
+holds NaN, and asynchronous work lands as late as it may, so a missing wait gives a wrong result.
 """
 
 import ml_dtypes

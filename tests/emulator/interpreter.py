@@ -35,16 +35,16 @@ def _floored(a, b):
 
 
 _BINARY = {
-    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": _truncated, "Mod": np.fmod,
-    "FloorDiv": _floored, "FloorMod": operator.mod, "Min": np.fmin, "Max": np.fmax,
+    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": _truncated,
+    "Mod": np.fmod, "FloorDiv": _floored, "FloorMod": operator.mod, "Min": np.fmin, "Max": np.fmax,
     "EQ": operator.eq, "NE": operator.ne, "LT": operator.lt, "LE": operator.le, "GT": operator.gt,
     "GE": operator.ge, "And": operator.and_, "Or": operator.or_, "BitwiseAnd": operator.and_,
     "BitwiseOr": operator.or_, "BitwiseXor": operator.xor, "LShift": operator.lshift,
     "RShift": operator.rshift,
 }  # fmt: skip
 _FUNCTIONS = {
-    "exp": np.exp, "exp2": np.exp2, "log": np.log, "log2": np.log2, "log1p": np.log1p, "tanh": np.tanh,
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)), "fabs": np.abs, "likely": lambda x: x,
+    "exp": np.exp, "exp2": np.exp2, "log": np.log, "log2": np.log2, "log1p": np.log1p,
+    "tanh": np.tanh, "sigmoid": lambda x: 1 / (1 + np.exp(-x)), "fabs": np.abs, "likely": lambda x: x,
 }  # fmt: skip
 
 
@@ -134,7 +134,8 @@ class Compiler:
         if name in ("address_of", "buffer_data") or isinstance(node.ty, tvm.ir.PointerType):
             return first
         if name == "reinterpret":
-            return lambda warp, dtype=_dtype(node): np.asarray(first(warp)).view(dtype)
+            wanted = _dtype(node)
+            return lambda warp: np.asarray(first(warp)).view(wanted)
         if name == "cvta_generic_to_shared":
             return lambda warp: (
                 first(warp).offset + SHARED_START + warp.cta.rank * PEER_STRIDE

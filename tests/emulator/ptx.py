@@ -55,7 +55,7 @@ def _swizzled(offsets, swizzle):
 
 
 def _box(tensor_map, corner, start):
-    """Each element's offset in the tensor, whether it exists there, and its offset in shared memory."""
+    """Each element's offset in the tensor, whether it exists there, and its shared offset."""
     assert start % max(128, 8 * tensor_map["swizzle"]) == 0, "misaligned TMA tile"
     at = (
         np.indices(tensor_map["box"][::-1]).reshape(len(corner), -1)[::-1]
@@ -136,7 +136,7 @@ class Instruction:
         self.put(
             0,
             self.get(1)[
-                np.where(LANES >= lane, LANES - lane, LANES) if "up" in self.words else source
+                np.where(lane <= LANES, LANES - lane, LANES) if "up" in self.words else source
             ],
         )
 

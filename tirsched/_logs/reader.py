@@ -32,7 +32,8 @@ class Record(NamedTuple):
 def read_records(folder: Path) -> list[Record]:
     """Every trial of ours, failed ones too."""
     read_manifest(folder)
-    path, records = folder / RECORDS, []
+    path = folder / RECORDS
+    records: list[Record] = []
     for number, line in numbered_lines(path):
         try:
             records += _parse(line, number)

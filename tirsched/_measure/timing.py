@@ -1,5 +1,6 @@
 """Cold-cache timing: CUDA graphs that rotate over more input than L2 holds."""
 
+import itertools
 import math
 import statistics
 import time
@@ -51,7 +52,7 @@ class Replay:
             self.graph.replay()
             mark.record()
         torch.cuda.synchronize()
-        spans = (start.elapsed_time(end) for start, end in zip(marks, marks[1:], strict=False))
+        spans = (start.elapsed_time(end) for start, end in itertools.pairwise(marks))
         return statistics.median(spans) / 1e3 / self.calls
 
 
