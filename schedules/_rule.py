@@ -13,6 +13,7 @@ from tvm.s_tir import dlight
 from tvm.target import Target
 
 from tirsched.schedules import _blocks as blocks
+from tirsched.schedules._checks import argument_checks
 from tirsched.schedules._expr import simplify, static
 from tirsched.schedules._hardware import Gpu, gpu_for
 from tirsched.schedules._product.stages import Declined
@@ -142,7 +143,7 @@ def _choose(branch: Branch, lookup: Lookup) -> Choice:
 
 def realise(func: tirx.PrimFunc, choices: Sequence[Choice]) -> s_tir.Schedule:
     """One function that holds every choice's kernel, and picks one on the host."""
-    bodies, buffers, untaken = [], [], tirx.const(True, "bool")
+    bodies, buffers, untaken = argument_checks(func), [], tirx.const(True, "bool")
     for choice in choices:
         root = choice.branch.case.schedule(choice.config).mod["main"].body.block
         buffers += root.alloc_buffers

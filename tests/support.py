@@ -1,6 +1,7 @@
 """What many tests do: schedule, build, and hold a result to its reference."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -62,6 +63,8 @@ def assert_builds(chosen):
 
 
 def nvcc_ptx(chosen):
+    if shutil.which("nvcc") is None:
+        pytest.skip("nvcc is not on PATH; the other tests build with NVRTC")
     with chosen.target:
         return nvcc.compile_cuda(source_of(chosen), "ptx", compiler="nvcc").decode()
 
@@ -70,9 +73,13 @@ def kernel_on(device, func, target=H100, config=None):
     """The scheduled `func` on "cuda", or emulated on "cpu"."""
     if device == "cpu":
         return emulated(planned(func, target, config, few_sms=True).scheduled, target)
+    require_form(target)
+    return planned(func, target, config).build().mod["main"]
+
+
+def require_form(target):
     if target is H100 and present_arch() != 90:
         pytest.skip("the Hopper form needs an sm_90 GPU")
-    return planned(func, target, config).build().mod["main"]
 
 
 def gpu_kernel(func, target=H100, config=None):

@@ -207,3 +207,11 @@ def test_expert_ids_from_the_previous_kernel_are_never_stale():
         chain()
     graph.replay()
     assert outs[0].any() and (outs[::2] == outs[0]).all() and not outs[1::2].any()
+
+
+@both_devices
+def test_a_misaligned_tensor_is_refused_by_name(device):
+    x, w = subject_for(parse_workload("gemv:n=8,k=64"), device).inputs()
+    shifted = x.new_zeros(65)[1:].view(1, 64)
+    with pytest.raises(ValueError, match="x must start at a multiple of 16 bytes"):
+        kernel_on(device, tir_kernels.gemv(n=8, k=64))(shifted, w, x.new_zeros(1, 8))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import tvm
+import tvm_ffi
 from support import A100, H100, planned, source_of
 from tvm.s_tir import meta_schedule as ms
 from user_functions import bias_silu_residual
@@ -120,7 +121,9 @@ def test_shipped_logs_load_in_tvm_and_their_best_records_build(name, arch):
         "A100" in run["gpu"] or name == "h100" or "ranked on" in run["note"]
     )
     database = ms.database.JSONDatabase(work_dir=str(folder))
-    records = {tvm.ir.structural_hash(r.workload.mod): r for r in database.get_all_tuning_records()}
+    records = {
+        tvm_ffi.structural_hash(r.workload.mod): r for r in database.get_all_tuning_records()
+    }
     assert len(records) >= 10
     for record in records.values():
         func, target = record.workload.mod["main"], record.target

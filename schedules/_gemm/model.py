@@ -153,7 +153,7 @@ def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
         step_overhead = 90.0 if config.warpgroups > 2 else 0.0
         finish = 300 + rows * columns / 48
         if config.split > 1:
-            finish += 350 * config.split + rows * columns / 2
+            finish += 500 * config.split + rows * columns / 2
     else:
         fetched = present_rows + columns
         read = rows * config.warp_columns + columns * config.warp_rows

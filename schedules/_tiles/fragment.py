@@ -96,6 +96,13 @@ class Fragment:
         for register in self.registers:
             code.emit(T.cuda.func_call("pin", register, source_code=_PIN))
 
+    def rounded(self, dtype: str, band: int, first: int, width: int) -> list[list[Expr]]:
+        """Some columns of a band as the outlet takes them: two registers for each block."""
+        blocks = (self.block(band, at // BLOCK) for at in range(first, first + width, BLOCK))
+        return [
+            [halves.pack(dtype, *block[:2]), halves.pack(dtype, *block[2:])] for block in blocks
+        ]
+
     def as_operand(self, dtype: str, into: Operand | None = None) -> Operand:
         """Rounds the tile into the left operand of another product: the two layouts coincide."""
         operand = into or empty_operand(len(self.bands), self.columns)

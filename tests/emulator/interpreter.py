@@ -44,7 +44,8 @@ _BINARY = {
 }  # fmt: skip
 _FUNCTIONS = {
     "exp": np.exp, "exp2": np.exp2, "log": np.log, "log2": np.log2, "log1p": np.log1p,
-    "tanh": np.tanh, "sigmoid": lambda x: 1 / (1 + np.exp(-x)), "fabs": np.abs, "likely": lambda x: x,
+    "tanh": np.tanh, "sigmoid": lambda x: 1 / (1 + np.exp(-x)), "fabs": np.abs,
+    "likely": lambda x: x,
 }  # fmt: skip
 
 
@@ -133,6 +134,8 @@ class Compiler:
         first = arguments[0]
         if name in ("address_of", "buffer_data") or isinstance(node.ty, tvm.ir.PointerType):
             return first
+        if name == "call_pure_extern":  # only ever for a tensor's address
+            return lambda warp: np.int64(arguments[1](warp).data.ctypes.data)
         if name == "reinterpret":
             wanted = _dtype(node)
             return lambda warp: np.asarray(first(warp)).view(wanted)
@@ -204,6 +207,15 @@ class Compiler:
                 )
 
         return store
+
+    def _AssertStmt(self, node):
+        condition = self.expression(node.condition)
+
+        def check(warp):
+            if not condition(warp):
+                raise ValueError("".join(str(part.value) for part in node.message_parts))
+
+        return check
 
     def _Bind(self, node):
         key, value = hash(node.var), self.expression(node.value)

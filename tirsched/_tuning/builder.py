@@ -11,6 +11,8 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir.meta_schedule.builder import BuilderInput, BuilderResult, PyBuilder
 from tvm.target import Target
 
+from tirsched._plan import cuda_source
+from tirsched._targets import present_gpu
 from tirsched._toolchain import compile_source
 from tirsched._tuning.worker import TaskFailed, Worker
 from tirsched.schedules._space import lower
@@ -56,4 +58,7 @@ def _build(mod: tvm.IRModule, target: Target, arch: int, path: str) -> None:
 
     # This is TVM's hook for a CUDA compiler, and the process is ours alone.
     tvm_ffi.register_global_func("tvm_callback_cuda_compile", compile_checked, override=True)
-    tvm.compile(lower(target)(mod), target).export_library(path)
+    library = tvm.compile(lower(target)(mod), target)
+    if present_gpu() is None:  # TVM then calls no compiler
+        compile_checked(cuda_source(library))
+    library.export_library(path)
