@@ -48,7 +48,7 @@ def test_a_linear_layer_is_one_kernel_with_no_transpose(rows, kinds, target):
 
 def test_a_stock_rule_that_raises_passes_its_function_on():
     def depthwise(x, w):
-        return relax.op.nn.conv1d(x, w, groups=64)
+        return relax.op.nn.conv1d(x, w, padding=(3, 3), groups=64)
 
     shapes = (1, 64, 4), (64, 1, 4)
     with H100, pytest.raises(AssertionError):
