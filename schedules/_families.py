@@ -1,9 +1,10 @@
 """The rules, in the order in which they are tried."""
 
+from tirsched.schedules._attention.rule import Flash
 from tirsched.schedules._gemm.rule import GEMM
 from tirsched.schedules._gemv.rule import GEMV
 from tirsched.schedules._rule import Lookup, Rule, no_logs
 
 
 def rules_with(lookup: Lookup = no_logs) -> list[Rule]:
-    return [GEMM(lookup), GEMV(lookup)]
+    return [Flash(lookup), GEMM(lookup), GEMV(lookup)]

@@ -14,9 +14,10 @@ from tvm.target import Target
 
 from tirsched.schedules import _blocks as blocks
 from tirsched.schedules._checks import argument_checks
-from tirsched.schedules._expr import simplify, static
+from tirsched.schedules._expr import simplify
 from tirsched.schedules._hardware import Gpu, gpu_for
 from tirsched.schedules._product.stages import Declined
+from tirsched.schedules._tiles import code
 from tirsched.schedules._tiles.launch import DEPENDENT_LAUNCH
 
 CHOSEN = "tirsched.chosen"  # a scheduled function's attribute: what was chosen, and from where
@@ -143,12 +144,15 @@ def _choose(branch: Branch, lookup: Lookup) -> Choice:
 
 def realise(func: tirx.PrimFunc, choices: Sequence[Choice]) -> s_tir.Schedule:
     """One function that holds every choice's kernel, and picks one on the host."""
-    bodies, buffers, untaken = argument_checks(func), [], tirx.const(True, "bool")
-    for choice in choices:
-        root = choice.branch.case.schedule(choice.config).mod["main"].body.block
-        buffers += root.alloc_buffers
-        bodies.append(_only_if(simplify(tirx.all(untaken, choice.branch.condition)), root.body))
-        untaken = tirx.all(untaken, tirx.Not(choice.branch.condition))
+    buffers, untaken = [], tirx.const(True, "bool")
+    with code.recording() as bodies:
+        bodies += argument_checks(func)
+        for choice in choices:
+            root = choice.branch.case.schedule(choice.config).mod["main"].body.block
+            buffers += root.alloc_buffers
+            with code.on_host_if(simplify(tirx.all(untaken, choice.branch.condition))):
+                code.emit(root.body)
+            untaken = tirx.all(untaken, tirx.Not(choice.branch.condition))
     chosen = [f"{encode(c.branch.case.problem)} {encode(c.config)} {c.source}" for c in choices]
     attributes: dict[str, Any] = {CHOSEN: chosen}
     if choices[0].branch.case.gpu.hopper:
@@ -156,11 +160,3 @@ def realise(func: tirx.PrimFunc, choices: Sequence[Choice]) -> s_tir.Schedule:
     return s_tir.Schedule(
         blocks.with_body(func, blocks.sequence(bodies), buffers).with_attr(attributes)
     )
-
-
-def _only_if(condition: tirx.Expr, body: tirx.Stmt) -> tirx.Stmt:
-    """A loop of one turn or none: TVM places no barrier under an `if`, even one on the host."""
-    if static(condition):
-        return body
-    turns = tirx.Select(condition, 1, 0)
-    return tirx.For(tirx.Var("taken", "int32"), 0, turns, tirx.ForKind.SERIAL, body)

@@ -23,6 +23,18 @@ def length(name: str, value: object, limit: int = MAX_SIZE) -> tirx.Expr:
     return tirx.Var(name, "int64") if value is None else size(name, value, limit)
 
 
+def multiple(name: str, value: object, unit: int, of: str = "", limit: int = MAX_SIZE) -> None:
+    if int(size(name, value, limit)) % unit:
+        raise ValueError(
+            f"{name} must be a multiple of {f'{of} ({unit})' if of else unit}, got {value}"
+        )
+
+
+def tensor(name: str, shape: Sequence[tirx.Expr | int], dtype: str) -> tirx.Buffer:
+    extents = [e if isinstance(e, tirx.Expr) else tirx.IntImm("int64", int(e)) for e in shape]
+    return tirx.decl_buffer(extents, dtype, name, layout=None)
+
+
 def one_of(name: str, value: object, options: Sequence[object]) -> None:
     if value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(str, options))}, got {value!r}")

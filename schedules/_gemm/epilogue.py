@@ -33,7 +33,7 @@ class Epilogue:
         if self.wide and cta.gpu.hopper:
             self.layout = tma.layout_of(gemm.out_load(), product.rows, product.columns)
         self.outlet = outlet.Outlet(cta, base, slots, by_tma=self.layout is not None)
-        self.maps: dict[int, tma.TensorMap] = {}
+        self.maps = tma.StripMaps(cta, self.layout)
         self.inputs = self._paired_inputs()
 
     def _paired_inputs(self) -> list[Run]:
@@ -142,10 +142,7 @@ class Epilogue:
         )
 
     def _tma_store(self, b: Expr, row: Expr, column: Expr, strip: SharedTile) -> None:
-        assert self.layout is not None
-        if strip.columns not in self.maps:
-            self.maps[strip.columns] = tma.TensorMap(self.cta, self.layout, BAND, strip.columns)
-        self.maps[strip.columns].store(strip, row, column, self.product.batch.at(b))
+        self.maps.store(strip, row, column, self.product.batch.at(b))
 
     def _store_elements(self, sums: Fragment, tile: Tile) -> None:
         """For an output that is float32, transposed, or of a width that breaks 16-byte pieces."""

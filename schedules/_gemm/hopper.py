@@ -76,7 +76,6 @@ class Kernel:
         )
         self.w = SharedTile.at(self.stages + self.x.size, *shape)
         x_layout, w_layout = self.gemm.layouts()
-        assert x_layout is not None and w_layout is not None
         self.x_load = tma.SharedLoad(cta, x_layout, self.x, config.cluster_columns)
         self.w_load = tma.SharedLoad(cta, w_layout, self.w, config.cluster_rows)
         with code.when(self.roles.warp == 1), launch.one_lane():

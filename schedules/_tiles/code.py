@@ -67,6 +67,14 @@ def loop(count: Value, name: str, unroll: bool = True) -> Iterator[Expr]:
         yield counter
 
 
+def on_host_if(condition: Expr) -> AbstractContextManager[None]:
+    """A loop of one turn or none: TVM places no barrier under an `if`, even one on the host."""
+    if static(condition) is not None:
+        return when(condition)
+    turns = tirx.Select(condition, 1, 0)
+    return nested(lambda body: tirx.For(Var("taken", "int32"), 0, turns, tirx.ForKind.SERIAL, body))
+
+
 def repeat_while(condition: Expr) -> AbstractContextManager[None]:
     return nested(lambda body: tirx.While(condition, body))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tvm import tirx
 from tvm.tirx import Expr
@@ -9,6 +10,7 @@ from tvm.tirx import Expr
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._tiles import code, halves, memory
 from tirsched.schedules._tiles.code import Value
+from tirsched.schedules._tiles.launch import Cta
 from tirsched.schedules._tiles.shared import SharedTile
 
 PIECE = 8  # 16-bit values in 16 bytes
@@ -26,6 +28,13 @@ class Window:
     def has(self, row: Value, column: Value) -> Expr:
         limits = ((row, self.rows), (column, self.columns))
         return ex.all_of(ex.i32(at) < limit for at, limit in limits if limit is not None)
+
+
+class Row(NamedTuple):
+    """A row in global memory, of aligned pieces."""
+
+    exists: Expr
+    element: Callable[[Value], Expr]
 
 
 class Pieces:
@@ -56,18 +65,60 @@ class Pieces:
         """Starts filling the tile. What lies outside `source` becomes zero, and is never read."""
         for row, column, address in self.each(offset):
             if source.aligned:
-                size = ex.u32(code.select(source.has(row, column), 16, 0))
-                first = tirx.address_of(source.element(row, column))
-                code.ptx("cp.async.cg.shared.global.L2::128B", ex.u32(address), first, 16, size)
+                _start_copy(address, source.element(row, column), source.has(row, column))
             else:
                 values = [_element_or_zero(source, row, column + at) for at in range(PIECE)]
                 memory.store_shared(address, list(map(halves.join, values[::2], values[1::2])))
+
+    def gather(self, locate: Callable[[Expr], Row], columns: int | None, offset: Value = 0) -> None:
+        """`load` for rows that lie anywhere. All are located first, so that lookups overlap."""
+        firsts = range(0, self.tile.rows, self.pass_rows)
+        rows = [locate(self.row + first) for first in firsts]
+        for index, (_, column, address) in enumerate(self.each(offset)):
+            row = rows[index // self.tile.panels]
+            exists = ex.all_of([row.exists, columns is None or column < columns])
+            _start_copy(address, row.element(column), exists)
 
     def store(self, target: Window) -> None:
         for row, column, address in self.each():
             words = memory.load_shared(address, 4)
             with code.when(target.has(row, column)):
                 memory.store_global(target.element(row, column), words)
+
+
+class Ring:
+    """`slots` slots of `size` bytes, all but one of which are being filled.
+
+    `fetch(item, offset)` starts the copies of an item. Items count the calls as they are written,
+    so in a loop only their remainder by the calls of one turn has meaning.
+    """
+
+    def __init__(
+        self, cta: Cta, slots: int, size: int, fetch: Callable[[int, Value], None]
+    ) -> None:
+        self._cta, self._slots, self._size, self._fetch = cta, slots, size, fetch
+        for item in range(slots - 1):
+            fetch(item, item * size)
+            commit()
+        self._items, self._offset = slots - 1, code.variable("offset", (slots - 1) * size)
+
+    def next(self) -> Expr:
+        """Waits for the next item, and refills the slot of the one before. Returns its offset."""
+        wait(self._slots - 2)
+        self._cta.sync()
+        self._fetch(self._items, self._offset)
+        commit()
+        self._items += 1
+        wraps = self._offset == (self._slots - 1) * self._size
+        code.assign(self._offset, code.select(wraps, 0, self._offset + self._size))
+        return self._offset
+
+
+def _start_copy(address: Expr, first: Expr, exists: Expr) -> None:
+    size = ex.u32(code.select(exists, 16, 0))
+    code.ptx(
+        "cp.async.cg.shared.global.L2::128B", ex.u32(address), tirx.address_of(first), 16, size
+    )
 
 
 def _element_or_zero(source: Window, row: Expr, column: Expr) -> Expr:

@@ -92,9 +92,7 @@ class Fragment:
             code.assign(value, function(row, column, value))
 
     def pin(self) -> None:
-        """Keeps the compiler from moving work on these registers across an asynchronous product."""
-        for register in self.registers:
-            code.emit(T.cuda.func_call("pin", register, source_code=_PIN))
+        pin(self.registers)
 
     def rounded(self, dtype: str, band: int, first: int, width: int) -> list[list[Expr]]:
         """Some columns of a band as the outlet takes them: two registers for each block."""
@@ -113,8 +111,16 @@ class Fragment:
         return operand
 
 
-def empty_operand(bands: int, depth: int) -> Operand:
-    return [[code.registers("operand", 4) for _ in range(depth // 16)] for _ in range(bands)]
+def pin(registers: list[Expr]) -> None:
+    """Keeps the compiler from moving work on these registers across an asynchronous product."""
+    for register in registers:
+        code.emit(T.cuda.func_call("pin", register, source_code=_PIN))
+
+
+def empty_operand(bands: int, depth: int, fill: int | None = None) -> Operand:
+    return [
+        [code.registers("operand", 4, fill=fill) for _ in range(depth // 16)] for _ in range(bands)
+    ]
 
 
 def fold(values: list[Expr], combine: Callable[[Expr, Expr], Expr], chains: int = 2) -> Expr:

@@ -44,7 +44,7 @@ class Cta:
 
     def uniform_warp(self) -> Expr:
         """`warp`, in a form that the compiler knows to be the same in every lane."""
-        return code.computed("shfl_sync.idx.b32", "int32", self.warp, u32(0), u32(31), ALL_LANES)
+        return from_lane(self.warp, 0)
 
     def shared(self, size: int, alignment: int = 16) -> Expr:
         """The address of `size` fresh bytes of shared memory."""
@@ -77,6 +77,16 @@ def exchange(value: Expr, distance: int) -> Expr:
     )
 
 
+def from_lane(value: Expr, lane: Value) -> Expr:
+    return code.computed("shfl_sync.idx.b32", dtype_of(value), value, u32(lane), u32(31), ALL_LANES)
+
+
+def ballot(condition: Expr) -> Expr:
+    """A bit for each lane."""
+    vote = T.ptx.pred(i32(code.variable("vote", condition)))
+    return code.computed("vote_sync.ballot.b32", "int32", vote, ALL_LANES)
+
+
 def sync_threads(barrier: Value, threads: int) -> None:
     """A barrier, numbered 1 to 15, among some whole warps."""
     code.ptx("bar.sync", u32(barrier), u32(threads))
@@ -98,6 +108,7 @@ def kernel(
 ) -> Iterator[Cta]:
     """Device code. `ctas_per_sm` is a promise to the compiler, which caps the registers."""
     host: list[Stmt] = []
+    shared = max(shared, 16)
     with code.recording() as device, ExitStack() as scopes:
         if cluster > 1:
             _launch_axis(scopes, "clusterCtaIdx.x", cluster)

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr
 
 from tirsched.schedules import _expr as ex
-from tirsched.schedules._hardware import WARP, ceil_div
-from tirsched.schedules._tiles import code
+from tirsched.schedules._hardware import WARP, Gpu, ceil_div
+from tirsched.schedules._tiles import code, launch
 from tirsched.schedules._tiles.code import Value
-from tirsched.schedules._tiles.launch import exchange
 
 
 def fewest_workers(tiles: Value, slots: int) -> Expr:
@@ -109,7 +108,7 @@ class GroupedTiling(Tiling):
             count = tirx.if_then_else(group < ex.i32(self.batch), self.counts[group], 0)
             add(ceil_div(code.variable("taken", tirx.min(tirx.max(count, 0), rows)), tile_rows))
         for distance in (1, 2, 4, 8, 16):
-            add(exchange(row_tiles, distance))
+            add(launch.exchange(row_tiles, distance))
         tiles = code.variable("tiles", tirx.max(row_tiles, least) * ex.i32(self.column_tiles))
         waves = code.divide(tiles + ex.i32(launched) - 1, launched)[0]
         return code.divide(tiles + waves - 1, waves)[0]
@@ -132,6 +131,41 @@ class GroupedTiling(Tiling):
             with code.when(group <= groups):
                 tile = self._tile(tirx.min(group, groups - 1), index - passed, tiles, row, end)
                 yield Tile(tile.b, tile.row, tile.column, end, group < groups)
+
+
+@dataclass(frozen=True)
+class TileQueue:
+    """Hands tiles of unequal length, longest first, to whichever of `workers` CTAs is free.
+
+    The first two rounds are dealt out, there and back, so a short queue needs no `counter`.
+    """
+
+    tiles: Expr
+    workers: int
+    counter: ir.TensorLoad  # a word in global memory
+
+    def emit_reset(self, gpu: Gpu) -> None:
+        with (
+            code.on_host_if(ex.simplify(self.tiles > 2 * self.workers)),
+            launch.kernel(gpu, 1, WARP, 0) as cta,
+        ):
+            cta.await_previous_kernel([])
+            code.assign(self.counter, 0.0)
+
+    @contextmanager
+    def each(self, cta: Expr, ctas: Expr, lane: Expr) -> Iterator[Expr]:
+        """For one whole warp of each CTA."""
+        index, tiles = code.variable("tile", cta), ex.i32(self.tiles)
+        with code.repeat_while(index < tiles):
+            yield index
+            following = code.variable(
+                "following", code.select(index < ctas, 2 * ctas - 1 - index, tiles)
+            )
+            with code.when(ex.all_of([index >= ctas, tiles > 2 * self.workers, lane < 1])):
+                address = tirx.address_of(self.counter)
+                taken = code.computed("atom.global.add.s32", "int32", address, 1)
+                code.assign(following, taken + 2 * ctas)
+            code.assign(index, launch.from_lane(following, 0))
 
 
 @contextmanager

@@ -31,6 +31,10 @@ class Outlet:
         self.cta, self.base, self.slots, self.by_tma = cta, base, slots, by_tma
         self._strips = 0
 
+    def begin_tile(self) -> None:
+        """For a kernel that stores tiles from more than one place in its code."""
+        self._strips = 0
+
     def put(
         self,
         blocks: Sequence[Sequence[Expr]],

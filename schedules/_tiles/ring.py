@@ -54,7 +54,13 @@ class Ring:
 
     def claim(self, at: Position, size: Value) -> Expr:
         """Waits for a free slot. Returns the barrier on which `size` bytes of copies must land."""
+        self.await_free(at)
+        return self.expect(at, size)
+
+    def await_free(self, at: Position) -> None:
         _await(self._free + at.slot * _BARRIER, at.lap ^ 1)
+
+    def expect(self, at: Position, size: Value) -> Expr:
         full = self._full + at.slot * _BARRIER
         code.ptx("mbarrier.arrive.expect_tx.shared::cta.b64", u32(full), u32(size))
         return full
@@ -112,6 +118,31 @@ class Roles:
                 limit = consumer_registers(self.consumers, self._producer_registers)
                 code.ptx("setmaxnreg.inc.sync.aligned.u32", limit)
             yield
+
+
+class Turns:
+    """Warpgroups use the tensor cores in a fixed order, so that one's other work hides behind the
+    next one's products. It takes the barriers 1 to `groups`.
+    """
+
+    def __init__(self, group: Expr, groups: int) -> None:
+        self.group, self.groups = group, groups
+        with code.when(group == groups - 1):
+            self.pass_on()
+
+    def take(self) -> None:
+        if self.groups > 1:
+            launch.sync_threads(1 + self.group, 2 * WARPGROUP)
+
+    def pass_on(self) -> None:
+        if self.groups > 1:
+            following = code.select(self.group == self.groups - 1, 0, self.group + 1)
+            code.ptx("bar.arrive", u32(1 + following), u32(2 * WARPGROUP))
+
+    def end(self) -> None:
+        """The first group takes the turn that the last one passed on."""
+        with code.when(self.group == 0):
+            self.take()
 
 
 def consumer_registers(consumers: int, producer_registers: int = 40) -> int:

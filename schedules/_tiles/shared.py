@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from tvm.tirx import Expr
 
-from tirsched.schedules._expr import i32
-from tirsched.schedules._tiles import code
+from tirsched.schedules._expr import i32, u32
+from tirsched.schedules._tiles import code, memory
 from tirsched.schedules._tiles.code import Value
 
 ITEM = 2
@@ -61,6 +61,15 @@ class SharedTile:
         permutation = row * self.swizzle // 128 % (self.swizzle // 16) * 16
         offset = byte // self.swizzle * self.panel_bytes + row * self.swizzle
         return Cursor(self, code.variable("cursor", offset + (byte % self.swizzle ^ permutation)))
+
+
+def clear_rows(tile: SharedTile, first: Expr, thread: Expr, threads: int) -> None:
+    """Zeroes the rows from `first` on. The swizzle keeps a row's pieces together."""
+    byte = code.variable("byte", first * tile.swizzle + thread * 16)
+    with code.repeat_while(byte < tile.rows * tile.swizzle):
+        for panel in range(tile.panels):
+            memory.store_shared(tile.base + byte + panel * tile.panel_bytes, [u32(0)] * 4)
+        code.assign(byte, byte + threads * 16)
 
 
 @dataclass(frozen=True)

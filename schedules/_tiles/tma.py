@@ -1,5 +1,6 @@
 """Hopper's copy engine: whole tiles between a tensor and shared memory, clipped at its edges."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -42,8 +43,8 @@ class Layout:
         return [ex.i32(ex.substitute(d.coordinate, values)) for d in self.dimensions]
 
 
-def layout_of(load: Expr, rows: Axes, columns: Axes) -> Layout | None:
-    """How `load` walks its tensor, if TMA can address that."""
+def layout_of(load: Expr, rows: Axes, columns: Axes, aligned: bool = False) -> Layout | None:
+    """How `load` walks its tensor, if TMA can address that. `aligned` vouches for the strides."""
     if not isinstance(load, ir.TensorLoad) or ex.item_bytes(load.source.dtype) != ITEM:
         return None
     row, column = Var("row", "int64"), Var("column", "int64")
@@ -64,7 +65,7 @@ def layout_of(load: Expr, rows: Axes, columns: Axes) -> Layout | None:
         len(dimensions) <= _MAX_RANK
         and innermost.coordinate.same_as(column)
         and load.source.data_alignment % 16 == 0
-        and all(ex.static(ex.simplify(d.stride % 16)) == 0 for d in outer)
+        and (aligned or all(ex.static(ex.simplify(d.stride % 16)) == 0 for d in outer))
         and not ex.loads([d.coordinate for d in outer])
     )
     return Layout(load.source, dimensions, row, column) if addressable else None
@@ -88,7 +89,8 @@ def _merge(dimensions: list[_Dimension], axes: Axes, merged: Var) -> bool:
 class TensorMap:
     """Moves boxes of `rows` rows, one swizzled panel wide. One lane of a warp does each call."""
 
-    def __init__(self, cta: Cta, layout: Layout, rows: int, panel_columns: int) -> None:
+    def __init__(self, cta: Cta, layout: Layout | None, rows: int, panel_columns: int) -> None:
+        assert layout is not None, "the model admitted a tensor that TMA cannot address"
         self.layout, self.rows = layout, rows
         storage = T.tvm_stack_alloca("tensormap", 1)
         handle, dimensions = Var("tensor_map", storage.ty), layout.dimensions
@@ -137,10 +139,22 @@ class TensorMap:
         code.ptx(f"{self.copy}.global.shared::cta.bulk_group", self.address, *at, ex.u32(tile.base))
 
 
+class StripMaps:
+    """Stores an outlet's strips, with a map for each shape that occurs."""
+
+    def __init__(self, cta: Cta, layout: Layout | None) -> None:
+        self._map_for = functools.cache(functools.partial(TensorMap, cta, layout))
+
+    def store(
+        self, strip: SharedTile, row: Value, column: Value, others: Mapping[Var, Expr]
+    ) -> None:
+        self._map_for(strip.rows, strip.columns).store(strip, row, column, others)
+
+
 class SharedLoad:
     """Fills a tile that `sharers` CTAs of a cluster all need. Each fetches some rows for all."""
 
-    def __init__(self, cta: Cta, layout: Layout, tile: SharedTile, sharers: int = 1) -> None:
+    def __init__(self, cta: Cta, layout: Layout | None, tile: SharedTile, sharers: int = 1) -> None:
         self.tile, self.sharers = tile, sharers
         # A share starts on a multiple of 8 rows, so the last may overlap the one before it.
         self.map = TensorMap(cta, layout, round_up(tile.rows // sharers, 8), tile.panel_columns)

@@ -4,7 +4,7 @@ from tvm import tirx
 from tvm.script import tirx as T
 from tvm.tirx import Expr
 
-from tirsched.schedules._expr import u32
+from tirsched.schedules._expr import i32, u32
 from tirsched.schedules._tiles import code
 from tirsched.schedules._tiles.code import Value
 from tirsched.schedules._tiles.fragment import Fragment, Operand
@@ -28,7 +28,7 @@ def multiply(
     a: SharedTile | Operand,
     b: SharedTile,
     b_transposed: bool = False,
-    accumulate: bool = True,
+    accumulate: Value = True,
 ) -> None:
     """Starts `c (+)= a b^T`, or `a b` if `b_transposed`, as one group for `wait` to count."""
     kind, depth = PTX_TYPE[dtype], b.rows if b_transposed else b.columns
@@ -37,7 +37,7 @@ def multiply(
     left = _Descriptors(a, False) if isinstance(a, SharedTile) else a
     code.ptx("wgmma.fence.sync.aligned")
     for step in range(depth // 16):
-        keep = T.ptx.pred(int(accumulate or step > 0))
+        keep = T.ptx.pred(1 if step else i32(accumulate))
         for index, band in enumerate(c.bands):
             if isinstance(left, _Descriptors):
                 operands = [left.at(step, index * ROWS), right.at(step), keep, 1, 1, 0]

@@ -126,8 +126,14 @@ class Instruction:
     def cvt(self):
         self.put_pairs(0, np.stack([self.get(2), self.get(1)], axis=1))
 
-    def ex2(self):
-        self.put(0, np.exp2(self.get(1)))
+    def bfind(self):
+        self.put(0, np.array([int(word).bit_length() - 1 for word in self.get(1)], np.int32))
+
+    def atom(self):
+        memory, offsets = self.address(1)
+        ((old,),) = memory.read(offsets, np.int32)
+        memory.write(offsets, np.array([[old + self.one(2)]], np.int32))
+        self.put(0, old)
 
     def shfl_sync(self):
         self.whole_warp()

@@ -17,10 +17,10 @@ class WrongResult(RuntimeError):
 class Subject(ABC):
     """Inputs, references and peers for one workload."""
 
-    def __init__(self, arguments: dict[str, Any], device: str = "cuda", seed: int = 0) -> None:
-        self.arguments, self.device = arguments, device
+    def __init__(self, arguments: dict[str, Any], device: str, ampere_form: bool) -> None:
+        self.arguments, self.device, self.ampere_form = arguments, device, ampere_form
         self.dtype: torch.dtype = getattr(torch, arguments["dtype"])
-        self.generator = torch.Generator(device).manual_seed(seed)
+        self.generator = torch.Generator(device).manual_seed(0)
 
     @abstractmethod
     def inputs(self) -> list[Tensor]: ...

@@ -1,11 +1,14 @@
 """Each kernel's `Subject`."""
 
+from tirsched._measure.attention import Attention
 from tirsched._measure.gemm import Gemm, GroupedGemm
 from tirsched._measure.gemv import Gemv, MoeGemv
 from tirsched._measure.subject import Subject
 from tirsched._workload import Workload
 
 _SUBJECTS: dict[str, type[Subject]] = {
+    "attention": Attention,
+    "paged_attention": Attention,
     "gemm": Gemm,
     "grouped_gemm": GroupedGemm,
     "gemv": Gemv,
@@ -17,4 +20,4 @@ _SUBJECTS: dict[str, type[Subject]] = {
 
 def subject_for(workload: Workload, device: str = "cuda") -> Subject:
     workload.require_sizes()
-    return _SUBJECTS[workload.kernel](workload.arguments, device)
+    return _SUBJECTS[workload.kernel](workload.arguments, device, workload.form == "a100")

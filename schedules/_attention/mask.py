@@ -1,0 +1,124 @@
+"""A first kernel reads the mask once. It packs it into bits, and says which tiles are empty or full."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tvm import tirx
+from tvm.tirx import Expr
+
+from tirsched.schedules import _expr as ex
+from tirsched.schedules._attention.work import Tile, Work, kept
+from tirsched.schedules._hardware import WARP, Gpu, ceil_div
+from tirsched.schedules._tiles import code, launch, memory
+
+EMPTY, PARTIAL, FULL = 0.0, 1.0, 2.0
+WORD = 32
+_THREADS = 64
+_GATHER = 0x01020408  # a word of four 0-or-1 bytes times this has them in bits 24 to 27
+
+
+@dataclass(frozen=True)
+class MaskSummary:
+    """In the workspace from `start` on: each mask row's bits, then each tile's class."""
+
+    work: Work
+    keys: int
+    start: int
+
+    @property
+    def _axes(self) -> str:
+        return self.work.attention.axes["mask"]
+
+    @property
+    def _blocks(self) -> Expr:
+        return ceil_div(self.work.attention.capacity, self.keys)
+
+    @property
+    def _units(self) -> int:
+        return 1 if self._axes[1] == "1" else self.work.units
+
+    @property
+    def _bit_words(self) -> Expr:
+        rows = math.prod(list(self.work.attention["mask"].shape)[:3])
+        return rows * self._blocks * (self.keys // WORD)
+
+    @property
+    def _tiles(self) -> Expr:
+        batch = self.work.attention["mask"].shape[0]
+        return ex.simplify(batch * self._units * self.work.row_tiles * self._blocks)
+
+    @property
+    def end(self) -> Expr:
+        return self.start + self._bit_words + self._tiles
+
+    def classes_of(self, tile: Tile) -> Callable[[Expr], Expr]:
+        work, b = self.work, tile.sequence.b if self._axes[0] == "b" else 0
+        row_tile = ceil_div(tile.row, work.rows)
+        lane = ex.i64(b) * self._units + ex.i64(tile.unit % self._units)
+        first = kept(
+            self.start + self._bit_words + (lane * work.row_tiles + row_tile) * self._blocks
+        )
+        return lambda block: work.attention["workspace"][first + ex.i64(block)]
+
+    def words_of(self, b: Expr, query: Expr, head: Expr, block: Expr) -> Callable[[Expr], Expr]:
+        """The words of a row's bits, counted from the block's first."""
+        attention = self.work.attention
+        b, head, query, _ = attention.broadcast_index("mask", b, head, query, 0)
+        _, heads, queries, _ = attention["mask"].shape
+        row = (b * heads + head) * queries + query
+        first = kept(self.start + (row * self._blocks + ex.i64(block)) * (self.keys // WORD))
+        return lambda word: attention["workspace"][first + ex.i64(word)]
+
+    def emit(self, gpu: Gpu) -> None:
+        """A warp takes a tile, and a lane 32 keys of a row at a time."""
+        warps = _THREADS // WARP
+        with launch.kernel(gpu, ceil_div(self._tiles, warps), _THREADS, 0) as cta:
+            cta.await_previous_kernel([self.work.attention["mask"]])
+            index = code.variable("index", cta.index * warps + cta.warp)
+            with code.when(ex.i64(index) < self._tiles):
+                rest, block = code.divide(index, self._blocks)
+                rest, row_tile = code.divide(rest, self.work.row_tiles)
+                b, unit = code.divide(rest, self._units)
+                sequence = self.work.attention.sequence(b)
+                tile = Tile(sequence, unit, self.work.first_row(sequence, row_tile))
+                self._summarise(tile, block, cta.lane)
+
+    def _summarise(self, tile: Tile, block: Expr, lane: Expr) -> None:
+        work, words, b = self.work, self.keys // WORD, tile.sequence.b
+        first, last = (work.nearest(tile, offset)[0] for offset in (0, work.rows - 1))
+        heads = work.fan if self._axes[1] == "h" else 1
+        items = kept((last - first + 1 if self._axes[2] == "q" else ex.i32(1)) * (heads * words))
+        some, every = code.variable("some", 0), code.variable("every", -1)
+        with code.loop(ceil_div(items, WARP), "turn") as turn:
+            item = kept(tirx.min(turn * WARP + lane, items - 1))
+            query, head = (
+                first + item // words // heads,
+                tile.unit * work.fan + item // words % heads,
+            )
+            bits = self._bits(b, query, head, kept(block * self.keys + item % words * WORD))
+            target = self.words_of(b, query, head, block)(item % words)
+            code.assign(target, tirx.reinterpret("float32", bits))
+            code.assign(some, some | bits)
+            code.assign(every, every & bits)
+        seen, hidden = launch.ballot(some != 0), launch.ballot(every != -1)
+        kind = code.select(seen != 0, code.select(hidden != 0, PARTIAL, FULL), EMPTY)
+        with code.when(lane < 1):
+            code.assign(self.classes_of(tile)(block), kind)
+
+    def _bits(self, b: Expr, query: Expr, head: Expr, key: Expr) -> Expr:
+        attention, bits = self.work.attention, code.variable("bits", 0)
+        length = ex.i32(attention.capacity)
+        aligned = self._axes[3] == "k" and ex.simplify(length % 16 < 1)
+        wide = code.variable("wide", ex.all_of([aligned, key + WORD <= length]))
+        with code.when(wide):
+            flags = code.registers("flags", WORD // 4, "int32")
+            for half in (0, 1):
+                first = attention.of_score("mask", b, head, query, key + 16 * half)
+                memory.load_global(flags[4 * half : 4 * half + 4], first)
+            for at, four in enumerate(flags):
+                code.assign(bits, bits | (four * _GATHER >> 24 & 15) << 4 * at)
+        with code.otherwise(), code.loop(tirx.min(length - key, WORD), "bit") as bit:
+            flag = attention.of_score("mask", b, head, query, key + bit)
+            code.assign(bits, bits | ex.i32(flag) << bit)
+        return bits

@@ -1,0 +1,195 @@
+"""Lists attention's legal blocks, and ranks them by an estimate of their time."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tirsched.schedules._attention import ampere, hopper
+from tirsched.schedules._attention.problem import Mma, Problem, Wgmma
+from tirsched.schedules._attention.splits import LEAST_KEYS
+from tirsched.schedules._hardware import MAX_THREAD_REGISTERS, WARP, Gpu, Occupancy, ceil_div
+from tirsched.schedules._tiles import ring, wgmma
+from tirsched.tir_kernels._attention import SPLIT_UNIT
+
+Config = Wgmma | Mma
+
+FEW_QUERIES = 32  # up to here a fixed split size applies; longer runs of queries are never split
+MOST_SPREAD = 4
+_CYCLES_PER_US = 1650
+_EXPS_PER_CYCLE = 16  # of one SM
+_SHARED_BYTES_PER_CYCLE = 128
+_LOAD_US = 0.9  # of a load from memory, while all SMs are reading
+_MERGE_US = 2.5
+
+
+class Sizes(NamedTuple):
+    """The lengths that blocks are ranked for."""
+
+    batch: int
+    q_len: int
+    kv_len: int
+
+
+def registers(problem: Problem, config: Config) -> int:
+    """Of a thread that multiplies: scores, weights, sums, and addresses."""
+    width = problem.width
+    if isinstance(config, Wgmma):
+        words = config.keys * 3 // 2 + width + config.q_in_registers * width // 2
+        extra = 22 + 8 * (problem.mask or bool(problem.bias) or problem.packed)
+        return config.rows // config.warpgroups * words // wgmma.WARPGROUP + extra
+    words = config.keys // config.warp_keys + width
+    return config.rows // config.warp_rows * words // WARP + 56
+
+
+def _tiles(problem: Problem, sizes: Sizes, config: Config) -> int:
+    fan = problem.group if isinstance(config, Mma) else 1
+    return sizes.batch * problem.heads // fan * ceil_div(sizes.q_len * fan, config.rows)
+
+
+def splits(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> int:
+    if isinstance(config, Wgmma) or not config.spread:
+        return 1
+    if problem.split:
+        return ceil_div(sizes.kv_len, problem.split)
+    wanted = gpu.sms * config.spread // _tiles(problem, sizes, config)
+    return max(min(wanted, sizes.kv_len // LEAST_KEYS), 1)
+
+
+def occupancy(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> Occupancy:
+    tiles = _tiles(problem, sizes, config) * splits(problem, sizes, config, gpu)
+    if isinstance(config, Wgmma):
+        at_launch = min(65536 // config.threads // 8 * 8, MAX_THREAD_REGISTERS)
+        return Occupancy(
+            gpu, tiles, config.threads, at_launch, hopper.shared_bytes(problem, config)
+        )
+    size = ampere.shared_bytes(problem, config)
+    return Occupancy(gpu, tiles, config.threads, registers(problem, config), size)
+
+
+def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
+    fixed = bool(problem.split) and problem.q_len <= FEW_QUERIES
+    if config.keys not in range(32, 257, 32 if problem.mask else 16) or config.rows < 1:
+        return False
+    if isinstance(config, Wgmma):
+        legal = gpu.hopper and problem.tma and not fixed and _wgmma_fits(problem, config)
+    else:
+        legal = _mma_fits(problem, config) and not (problem.split and fixed != bool(config.spread))
+    return legal and occupancy(problem, Sizes(1, 1, 1), config, gpu).ctas_per_sm > 0
+
+
+def _wgmma_fits(problem: Problem, config: Wgmma) -> bool:
+    return (
+        config.warpgroups in (2, 3)
+        and config.rows in (64 * config.warpgroups, 256 if config.warpgroups == 2 else 0)
+        and 2 <= config.stages <= 8
+        and {config.q_stages, config.bias_stages} <= {1, 2}
+        and config.outlet_slots <= 2
+        and registers(problem, config)
+        <= ring.consumer_registers(config.warpgroups, hopper.producer_registers(config))
+    )
+
+
+def _mma_fits(problem: Problem, config: Mma) -> bool:
+    sizes = (config.rows, config.keys, config.warp_rows, config.warp_keys)
+    return (
+        all(size > 0 and size & (size - 1) == 0 for size in sizes)
+        and 64 <= config.threads <= 256
+        and config.rows >= 16 * config.warp_rows
+        and 16 * config.warp_keys <= config.keys <= SPLIT_UNIT
+        and problem.width % (8 * config.warp_keys) == 0
+        and 2 <= config.slots <= 16
+        and config.spread <= MOST_SPREAD
+    )
+
+
+def _wgmma_blocks(problem: Problem, gpu: Gpu) -> Iterator[Wgmma]:
+    """Each block with the deepest buffers that fit, giving up the least useful first."""
+    bias_stages = (2, 1) if problem.bias == "tiles" else (1,)
+    for (rows, groups), keys, held in itertools.product(
+        ((128, 2), (192, 3), (256, 2)), range(64, 257, 16), (0, 1)
+    ):
+        q_stages = (1,) if held else (2, 1)
+        buffers = [(3, q_stages[0], 2), *((2, q, slots) for slots in (2, 1, 0) for q in q_stages)]
+        options = (
+            Wgmma(rows, keys, groups, stages, q, held, slots, bias)
+            for bias in bias_stages
+            for stages, q, slots in buffers
+        )
+        yield from itertools.islice((one for one in options if fits(problem, one, gpu)), 1)
+
+
+def _mma_blocks() -> Iterator[Mma]:
+    warps = [(16, 1, 2), (16, 1, 4), (16, 1, 8), (32, 2, 2), (32, 2, 4), (64, 4, 1), (64, 4, 2)]
+    warps += [(128, 4, 1), (128, 8, 1), (256, 8, 1)]
+    for (rows, down, across), keys, slots, spread in itertools.product(
+        warps, (32, 64, 128), (2, 3, 4, 6, 8), range(MOST_SPREAD + 1)
+    ):
+        yield Mma(rows, keys, down, across, slots, spread)
+
+
+def _steps(problem: Problem, sizes: Sizes, config: Config) -> float:
+    """Of an average tile."""
+    queries = min(config.rows // (problem.group if isinstance(config, Mma) else 1), sizes.q_len)
+    if not problem.causal and not problem.window:
+        return ceil_div(sizes.kv_len, config.keys)
+    seen = sizes.kv_len - problem.causal * min(sizes.q_len, sizes.kv_len) / 2
+    seen = min(seen, problem.window * (2 - problem.causal) or seen) + queries / 2
+    return seen / config.keys + (1 - math.gcd(queries, config.keys) / config.keys) / 2
+
+
+def _soft_max(*limits: float) -> float:
+    """The limits overlap, but not perfectly."""
+    return float(sum(limit**3 for limit in limits) ** (1 / 3))
+
+
+def estimate_us(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> float:
+    use, parts = occupancy(problem, sizes, config, gpu), splits(problem, sizes, config, gpu)
+    rows, keys, width = config.rows, config.keys, problem.width
+    steps, cores = (
+        _steps(problem, sizes, config) / parts,
+        4 * rows * keys * width / gpu.flops_per_cycle,
+    )
+    exps = rows * keys * (1 + problem.softcap) / _EXPS_PER_CYCLE
+    if isinstance(config, Wgmma):
+        read = rows // 64 * (2 * keys + 64 * (1 - config.q_in_registers)) * width * 2
+        own_turn = (cores / 2 + 1.7 * exps) / config.warpgroups + 450
+        step = _soft_max(cores, exps, read / _SHARED_BYTES_PER_CYCLE, own_turn) * 0.85
+        starved = config.q_stages + config.q_in_registers < 2
+        between = 500 + width * (8 - 2 * config.outlet_slots) + 600 * starved
+        return max(use.tiles / gpu.sms + 0.3, 1) * (steps * step + between) / _CYCLES_PER_US + 3
+    in_turn = ceil_div(use.tiles, gpu.sms)
+    at_once = min(use.ctas_per_sm, in_turn)
+    read = (2 * keys * config.warp_rows + rows * config.warp_keys + 2 * keys) * width * 2
+    cores *= 1.5 if gpu.hopper else 1  # mma.sync reaches two thirds of wgmma's rate
+    busy = _soft_max(cores + exps / 2, read / _SHARED_BYTES_PER_CYCLE)
+    busy = busy * (1 + 2 / (config.threads // WARP * at_once)) + 300 / at_once
+    compute = in_turn * (steps * busy + 2000 / at_once) / _CYCLES_PER_US
+    moved = (
+        sizes.batch * problem.kv_heads * min(sizes.kv_len, parts * steps * keys) * 4 * problem.dim
+    )
+    in_flight = min(use.tiles, use.slots) * (config.slots - 1) * keys * width * 2
+    memory = _soft_max(moved / gpu.bytes_per_us, moved / in_flight * _LOAD_US)
+    return _soft_max(compute, memory) + 2 * use.waves / at_once + _MERGE_US * (parts > 1)
+
+
+@functools.cache
+def candidates(problem: Problem, sizes: Sizes, gpu: Gpu) -> list[Config]:
+    """Of those that differ only in a `spread` which changes nothing here, one is kept."""
+    blocks: list[Config] = [*_wgmma_blocks(problem, gpu), *_mma_blocks()]
+    distinct: dict[tuple[Config, int], Config] = {}
+    for config in blocks:
+        if not fits(problem, config, gpu):
+            continue
+        if isinstance(config, Mma):
+            if config.spread > occupancy(problem, sizes, config, gpu).ctas_per_sm:
+                continue
+            # With a symbolic batch the count of splits is not known, so splitting stays possible.
+            effect = splits(problem, sizes, config, gpu) if problem.batch else config.spread
+            if config.spread or problem.batch or problem.q_len > FEW_QUERIES:
+                distinct.setdefault((dataclasses.replace(config, spread=0), effect), config)
+        else:
+            distinct[config, 1] = config
+    return sorted(distinct.values(), key=lambda one: estimate_us(problem, sizes, one, gpu))

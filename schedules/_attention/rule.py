@@ -1,0 +1,181 @@
+"""The attention rule."""
+
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tvm import s_tir, tirx
+from tvm.tirx import Expr
+
+from tirsched.schedules import _blocks as blocks
+from tirsched.schedules import _expr as ex
+from tirsched.schedules._attention import ampere, hopper, model, tensors
+from tirsched.schedules._attention.append import emit_append
+from tirsched.schedules._attention.feed import COUNTER_WORDS
+from tirsched.schedules._attention.mask import MaskSummary
+from tirsched.schedules._attention.model import FEW_QUERIES, Config, Sizes
+from tirsched.schedules._attention.problem import Mma, Problem, Wgmma
+from tirsched.schedules._attention.splits import Splits
+from tirsched.schedules._attention.work import Work
+from tirsched.schedules._checks import require as host_check
+from tirsched.schedules._hardware import Gpu
+from tirsched.schedules._identify import arguments_of
+from tirsched.schedules._product.stages import Declined
+from tirsched.schedules._rule import Branch, Case, Rule
+from tirsched.schedules._tiles import code
+from tirsched.tir_kernels import attention, paged_attention
+from tirsched.tir_kernels._arguments import MAX_SIZE
+from tirsched.tir_kernels._attention import describe
+from tirsched.tir_kernels._attention_meaning import Attention
+
+_TYPICAL = Sizes(batch=8, q_len=2048, kv_len=4096)  # stand in for symbolic sizes
+
+
+@dataclass(frozen=True)
+class AttentionCase(Case[Config]):
+    func: tirx.PrimFunc
+    attention: Attention
+    batch: int | None  # `None` where it is symbolic, or must not matter
+    q_len: int
+    kv_len: int | None
+    aligned: bool  # there are keys, and the bias's rows start on 16 bytes
+    gpu: Gpu
+    config_types = (Wgmma, Mma)
+
+    @property
+    def sizes(self) -> Sizes:
+        kv_len = self.kv_len or max(_TYPICAL.kv_len, self.q_len)
+        return Sizes(self.batch or _TYPICAL.batch, self.q_len, kv_len)
+
+    @cached_property
+    def problem(self) -> Problem:
+        attention = self.attention
+        tiled = self.aligned and attention.axes.get("bias", "").endswith("qk")
+        tiled = tiled and ex.static(attention.capacity % 8) in (0, None)
+        names = ["q", "k", "v", "out", *["bias"] * tiled]
+        addressable = all(tensors.layout(attention, name) is not None for name in names)
+        sizes = (self.batch, self.q_len, self.kv_len)
+        return Problem(
+            *(_power_of_two(size) for size in sizes),
+            heads=attention.heads,
+            kv_heads=attention.kv_heads,
+            dim=attention.dim,
+            dtype=attention.dtype,
+            causal=attention.causal,
+            window=_power_of_two(attention.window),
+            softcap=bool(attention.softcap),
+            mask="mask" in attention,
+            bias="tiles" if tiled else "elements" * ("bias" in attention),
+            page=attention.page,
+            packed=attention.packed,
+            split=attention.split,
+            tma=self.aligned and addressable and attention.page % 8 == 0,
+        )
+
+    def candidates(self) -> list[Config]:
+        return model.candidates(self.problem, self.sizes, self.gpu)
+
+    def fits(self, config: Config) -> bool:
+        return model.fits(self.problem, config, self.gpu)
+
+    def schedule(self, config: Config) -> s_tir.Schedule:
+        attention, problem, gpu = self.attention, self.problem, self.gpu
+        work = Work(attention, config.rows, attention.group if isinstance(config, Mma) else 1)
+        summary = MaskSummary(work, config.keys, COUNTER_WORDS) if problem.mask else None
+        used = summary.end if summary else ex.i64(COUNTER_WORDS)
+        splits = Splits(work, gpu.sms * config.spread if isinstance(config, Mma) else 0, used)
+        with code.recording() as statements:
+            statements += _size_checks(attention, work.count * splits.count, splits.end)
+            if "new_k" in attention:
+                emit_append(attention, gpu)
+            if summary:
+                summary.emit(gpu)
+            if isinstance(config, Wgmma):
+                hopper.emit(work, problem, config, summary, gpu)
+            else:
+                resident = model.occupancy(problem, self.sizes, config, gpu).ctas_per_sm
+                kernel = ampere.Kernel(work, problem, config, summary, splits)
+                kernel.emit(gpu, min(resident, max(config.spread, 2)))
+        return s_tir.Schedule(blocks.with_body(self.func, blocks.sequence(statements)))
+
+    def explain(self, config: Config) -> dict[str, str]:
+        use = model.occupancy(self.problem, self.sizes, config, self.gpu)
+        if isinstance(config, Wgmma):
+            form = f"Hopper: TMA, and wgmma in {config.warpgroups} warpgroups"
+            stages = f"{config.stages} each of K and V"
+        else:
+            form = (
+                f"Ampere: cp.async, and mma.sync in {config.warp_rows} x {config.warp_keys} warps"
+            )
+            stages = f"{config.slots}, which K and V share"
+        return {
+            "form": form,
+            "tile": f"{config.rows} rows x {config.keys} keys",
+            "stages": stages,
+            "key splits": str(model.splits(self.problem, self.sizes, config, self.gpu)),
+            **use.explain(),
+            "registers": f"{model.registers(self.problem, config)} (model)",
+        }
+
+
+def _power_of_two(size: int | None) -> int:
+    return 1 << (size - 1).bit_length() if size else 0
+
+
+def _size_checks(attention: Attention, ctas: Expr, workspace: Expr) -> list[tirx.Stmt]:
+    checks = {
+        f"batch * q_len * heads must be at most {MAX_SIZE}": (
+            (attention.tokens + attention.batch * attention.packed) * attention.heads <= MAX_SIZE
+        ),
+        f"kv_len must be at most {MAX_SIZE}": attention.capacity <= MAX_SIZE,
+        f"split is too small: it makes over {MAX_SIZE} CTAs": ctas <= MAX_SIZE,
+        "workspace must have at least tirsched.schedules.workspace_size() elements": (
+            attention["workspace"].shape[0] >= workspace
+        ),
+    }
+    if attention.page:
+        checks["pages must have at least one page"] = attention["pages"].shape[0] > 0
+    return [host_check(ex.simplify(holds), message) for message, holds in checks.items()]
+
+
+def match_attention(func: tirx.PrimFunc) -> tuple[dict[str, Any], Attention] | None:
+    """The arguments that made `func`, and its meaning over its own tensors."""
+    arguments = arguments_of(func, attention) or arguments_of(func, paged_attention)
+    if arguments is None:
+        return None
+    meaning = describe(arguments)
+    own = dict(zip(meaning.tensors, func.params, strict=True))
+    return arguments, dataclasses.replace(meaning, tensors=own)
+
+
+class Flash(Rule):
+    """`tir_kernels.attention` and `paged_attention`."""
+
+    def _match(self, func: tirx.PrimFunc, gpu: Gpu) -> list[Branch]:
+        matched = match_attention(func)
+        if matched is None:
+            raise Declined("it is not an attention kernel")
+        arguments, meaning = matched
+        batch, kv_len = (None if meaning.split else arguments[n] for n in ("batch", "kv_len"))
+        tokens, capacity = meaning.tokens, meaning.capacity
+        if arguments["q_len"] is not None:
+            lengths = [(True, arguments["q_len"])]
+        else:
+            bounds = sorted({max(16 // meaning.group, 1), FEW_QUERIES})
+            lengths = [(tokens <= meaning.batch * bound, bound) for bound in bounds]
+            lengths.append((True, _TYPICAL.q_len))
+        aligned = capacity > 0
+        if meaning.axes.get("bias", "").endswith("qk") and ex.static(capacity) is None:
+            aligned = tirx.all(aligned, capacity % 8 < 1)
+        branches = []
+        for bound, q_len in lengths:
+            few = q_len <= FEW_QUERIES or not gpu.hopper
+            both = (
+                [(aligned, True), (True, False)] if ex.static(ex.simplify(aligned)) is None else []
+            )
+            for condition, holds in [(True, False)] if few and both else both or [(True, True)]:
+                case = AttentionCase(func, meaning, batch, q_len, kv_len, holds, gpu)
+                wanted = ex.all_of([tokens > 0, meaning.batch > 0, bound, condition])
+                branches.append(Branch(ex.simplify(wanted), case))
+        return branches

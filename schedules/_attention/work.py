@@ -1,0 +1,117 @@
+"""Cuts the queries into tiles, and orders them."""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+from tvm.tirx import Expr
+
+from tirsched.schedules import _expr as ex
+from tirsched.schedules._hardware import ceil_div, round_up
+from tirsched.schedules._tiles import code
+from tirsched.schedules._tiles.code import Value
+from tirsched.schedules._tiles.fragment import BAND
+from tirsched.tir_kernels._attention_meaning import Attention, Sequence
+
+_SECTION_BYTES = 24 << 20  # of keys and values that are in use at once, and should stay in L2
+
+
+def kept(value: Expr) -> Expr:
+    return value if ex.static(value) is not None else code.variable("kept", value)
+
+
+@dataclass(frozen=True)
+class Tile:
+    sequence: Sequence
+    unit: Expr  # the head, or the key head where a group shares tiles
+    row: Expr  # may be negative
+
+
+@dataclass(frozen=True)
+class Work:
+    attention: Attention
+    rows: int
+    fan: int  # heads that share a tile: its rows run over them first, then over the queries
+
+    @property
+    def units(self) -> int:
+        return self.attention.heads // self.fan
+
+    @property
+    def row_tiles(self) -> Expr:
+        """Of a sequence; of all together if they are packed, where each may leave one ragged."""
+        attention = self.attention
+        if attention.packed:
+            return attention.tokens * self.fan // self.rows + attention.batch
+        return ceil_div(attention["q"].shape[1] * self.fan, self.rows)
+
+    @property
+    def lanes(self) -> Expr:
+        """Runs of row tiles that read the same keys."""
+        return ex.i64(self.units) * (1 if self.attention.packed else self.attention.batch)
+
+    @property
+    def count(self) -> Expr:
+        return ex.simplify(self.lanes * self.row_tiles)
+
+    def first_row(self, sequence: Sequence, index: Value) -> Expr:
+        """A causal sequence's ragged tile is its first, which has the fewest keys to waste."""
+        rows = sequence.queries * self.fan
+        spare = round_up(rows, self.rows) - round_up(rows, BAND) if self.attention.causal else 0
+        return kept(ex.simplify(ex.i32(index * self.rows - spare)))
+
+    def tile(self, index: Expr) -> Tile:
+        """Sections of a few heads follow one another; in each, the longest tiles come first."""
+        attention, lanes, row_tiles = self.attention, ex.i32(self.lanes), ex.i32(self.row_tiles)
+        key_bytes = tirx.max(attention.capacity, 1) * (4 * attention.dim)
+        fitting = tirx.max(ex.i64(_SECTION_BYTES) // key_bytes, 1) * (attention.group // self.fan)
+        sections = code.divide(lanes + ex.i32(fitting) - 1, fitting)[0]
+        size = code.divide(lanes + sections - 1, sections)[0]
+        section, within = code.divide(index, size * row_tiles)
+        rank, lane = code.divide(within, tirx.min(lanes - section * size, size))
+        b, unit = code.divide(section * size + lane, self.units)
+        row_tile = row_tiles - 1 - rank
+        if attention.packed:
+            b, row_tile = self._packed_place(kept(row_tile))
+        sequence = attention.sequence(b, kept)
+        return Tile(sequence, unit, self.first_row(sequence, row_tile))
+
+    def numbered(self, index: Expr) -> tuple[Sequence, Expr]:
+        """The sequence of a unit's `index`-th row tile, and the tile's number within it."""
+        packed = self.attention.packed
+        b, row_tile = self._packed_place(index) if packed else code.divide(index, self.row_tiles)
+        return self.attention.sequence(b, kept), row_tile
+
+    def _packed_place(self, row_tile: Expr) -> tuple[Expr, Expr]:
+        """Sequence `b` numbers its tiles from `first row // rows + b`, which only grows."""
+        low, first = code.variable("low", 0), code.variable("first_tile", 0)
+        high = code.variable("high", ex.i32(self.attention.batch))
+        with code.repeat_while(high - low > 1):
+            middle = code.variable("middle", low + (high - low) // 2)
+            start = kept(
+                self.attention.sequence(middle).first_query * self.fan // self.rows + middle
+            )
+            with code.when(start <= row_tile):
+                code.assign(low, middle)
+                code.assign(first, start)
+            with code.otherwise():
+                code.assign(high, middle)
+        return low, row_tile - first
+
+    def exists(self, tile: Tile) -> Expr | bool:
+        """Packed sequences get a few tiles more than they need."""
+        return not self.attention.packed or self.has(tile, tirx.max(tile.row, 0))
+
+    def has(self, tile: Tile, row: Expr) -> Expr:
+        return tirx.all(row >= 0, row < tile.sequence.queries * self.fan)
+
+    def key_head(self, tile: Tile) -> Expr:
+        return tile.unit // (self.attention.group // self.fan)
+
+    def place(self, tile: Tile, row: Expr) -> tuple[Expr, Expr]:
+        """A row's `(query, head)`."""
+        return row // self.fan, tile.unit * self.fan + row % self.fan
+
+    def nearest(self, tile: Tile, offset: Value) -> tuple[Expr, Expr]:
+        """The place of the real row nearest to the tile's `offset`-th."""
+        last = tile.sequence.queries * self.fan - 1
+        return self.place(tile, kept(tirx.max(tirx.min(tile.row + offset, last), 0)))

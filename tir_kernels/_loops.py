@@ -1,0 +1,34 @@
+"""Plain loops, for kernels whose bounds are data and so have no tensor expression."""
+
+from collections.abc import Callable, Sequence
+
+from tvm import ir, s_tir, tirx
+from tvm.tirx import Buffer, Expr, Stmt
+
+
+def each(name: str, count: Expr | int, body: Callable[[Expr], Stmt]) -> Stmt:
+    counter = tirx.Var(name, "int32")
+    extent = tirx.const(count, "int32") if isinstance(count, int) else count.astype("int32")
+    return tirx.For(counter, tirx.const(0, "int32"), extent, tirx.ForKind.SERIAL, body(counter))
+
+
+def when(condition: Expr, body: Stmt) -> Stmt:
+    return tirx.IfThenElse(condition, body, None)
+
+
+def in_order(*steps: Stmt) -> Stmt:
+    return tirx.SeqStmt(list(steps)) if len(steps) > 1 else steps[0]
+
+
+def assign(target: ir.TensorLoad, value: Expr) -> Stmt:
+    return tirx.BufferStore(target.source, value, target.indices)
+
+
+def scratch(name: str, *shape: int) -> Buffer:
+    return tirx.decl_buffer(shape, "float32", name, scope="local", layout=None)
+
+
+def function(tensors: Sequence[Buffer], buffers: Sequence[Buffer], body: Stmt) -> tirx.PrimFunc:
+    root = s_tir.SBlock([], [], [], "root", body, alloc_buffers=list(buffers))
+    attributes = {"global_symbol": "main", "tirx.noalias": True, "s_tir": True}
+    return tirx.PrimFunc(tensors, s_tir.SBlockRealize([], True, root)).with_attr(attributes)
