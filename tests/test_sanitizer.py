@@ -17,13 +17,21 @@ FAMILIES = {
         "moe_gemv:experts=3,top_k=2,n=9,k=72",
     ],
     "gemm": ["gemm:m=1100,n=2120,k=200", "gemm:m=20,n=264,k=4104,layout=kn"],
+    "prefill": [
+        "attention:batch=2,q_len=200,kv_len=333,heads=80,dim=40,causal=1,mask=1,bias=1,lse=1",
+        "paged_attention:batch=3,q_len=70,kv_len=150,heads=2,dim=64,packed=1,append=1",
+    ],
+    "decode": ["paged_attention:batch=2,q_len=3,kv_len=1000,heads=7,kv_heads=1,dim=72,lse=1"],
     "grouped": ["grouped_gemm:groups=3,m=70,n=136,k=72", "gemm:m=33,n=35,k=37"],
 }
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", FAMILIES)
-def test_memcheck(family):
+@pytest.mark.parametrize(
+    "tool, family",
+    [*(("memcheck", name) for name in FAMILIES), ("synccheck", "prefill"), ("synccheck", "decode")],
+)
+def test_sanitizer(tool, family):
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("compute-sanitizer is not on PATH")
     # PyTorch's allocator would hide an overrun inside its own larger blocks.
@@ -31,6 +39,7 @@ def test_memcheck(family):
         "env",
         "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
         "compute-sanitizer",
+        f"--tool={tool}",
         "--error-exitcode=9",
     ]
     only_ours = ["--kernel-name", "kns=main_kernel", "--report-api-errors", "no"]

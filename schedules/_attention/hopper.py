@@ -18,7 +18,7 @@ from tirsched.schedules._attention.softmax import Softmax, rescale_if_needed
 from tirsched.schedules._attention.work import Tile, Work
 from tirsched.schedules._hardware import Gpu
 from tirsched.schedules._tiles import code, launch, mma, outlet, ring, shared, wgmma
-from tirsched.schedules._tiles.fragment import BAND, across_row, empty_operand, pin
+from tirsched.schedules._tiles.fragment import BAND, across_row, empty_operand
 
 _CLEARED_BARRIERS = 4  # follow those of the turns
 
@@ -147,9 +147,7 @@ class _Consumer:
             scores.hide(self.summary)
         factors = self.softmax.weigh(self.scores)
 
-        # This never blocks, but its loop stops ptxas from moving the wait above the softmax.
-        pin([*self.scores.registers, *self.softmax.totals, *factors])
-        self.v.await_full()
+        self.v.order_after([*self.softmax.totals, *factors])
         wgmma.wait(0, self.sums)
         self.v.release()
         self.v.advance()

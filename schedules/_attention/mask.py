@@ -1,4 +1,4 @@
-"""A first kernel reads the mask once. It packs it into bits, and says which tiles are empty or full."""
+"""A first kernel reads the mask once. It packs it into bits, and finds the empty and full tiles."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,8 @@ from tirsched.schedules._tiles import code, launch, memory
 
 EMPTY, PARTIAL, FULL = 0.0, 1.0, 2.0
 WORD = 32
-_THREADS = 64
+_MOST_WARPS = 8
+_SOME_SEEN, _SOME_HIDDEN = 1, 2
 _GATHER = 0x01020408  # a word of four 0-or-1 bytes times this has them in bits 24 to 27
 
 
@@ -71,40 +72,56 @@ class MaskSummary:
         return lambda word: attention["workspace"][first + ex.i64(word)]
 
     def emit(self, gpu: Gpu) -> None:
-        """A warp takes a tile, and a lane 32 keys of a row at a time."""
-        warps = _THREADS // WARP
-        with launch.kernel(gpu, ceil_div(self._tiles, warps), _THREADS, 0) as cta:
-            cta.await_previous_kernel([self.work.attention["mask"]])
-            index = code.variable("index", cta.index * warps + cta.warp)
-            with code.when(ex.i64(index) < self._tiles):
-                rest, block = code.divide(index, self._blocks)
-                rest, row_tile = code.divide(rest, self.work.row_tiles)
-                b, unit = code.divide(rest, self._units)
-                sequence = self.work.attention.sequence(b)
-                tile = Tile(sequence, unit, self.work.first_row(sequence, row_tile))
-                self._summarise(tile, block, cta.lane)
+        """A CTA takes a tile, and a thread 32 keys of a row at a time."""
+        work = self.work
+        warps = min(ceil_div(work.rows * self.keys // WORD, WARP), _MOST_WARPS)
+        with (
+            code.on_host_if(ex.simplify(self._tiles > 0)),
+            launch.kernel(gpu, self._tiles, warps * WARP, 4 * warps) as cta,
+        ):
+            cta.await_previous_kernel([work.attention["mask"]])
+            rest, block = code.divide(cta.index, self._blocks)
+            rest, row_tile = code.divide(rest, work.row_tiles)
+            b, unit = code.divide(rest, self._units)
+            sequence = work.attention.sequence(b)
+            tile, votes = (
+                Tile(sequence, unit, work.first_row(sequence, row_tile)),
+                cta.shared(4 * warps),
+            )
+            vote = self._pack(tile, block, cta)
+            with code.when(cta.lane < 1):
+                memory.store_shared(votes + 4 * cta.warp, [vote])
+            cta.sync()
+            with code.when(cta.thread < 1):
+                for warp in range(1, warps):
+                    code.assign(vote, vote | memory.load_shared(votes + 4 * warp, 1, "int32")[0])
+                kind = code.select(vote == _SOME_SEEN, FULL, PARTIAL)
+                code.assign(
+                    self.classes_of(tile)(block), code.select(vote == _SOME_HIDDEN, EMPTY, kind)
+                )
 
-    def _summarise(self, tile: Tile, block: Expr, lane: Expr) -> None:
+    def _pack(self, tile: Tile, block: Expr, cta: launch.Cta) -> Expr:
+        """Writes the bits. Returns whether this warp's have some seen, and some hidden."""
         work, words, b = self.work, self.keys // WORD, tile.sequence.b
         first, last = (work.nearest(tile, offset)[0] for offset in (0, work.rows - 1))
         heads = work.fan if self._axes[1] == "h" else 1
         items = kept((last - first + 1 if self._axes[2] == "q" else ex.i32(1)) * (heads * words))
         some, every = code.variable("some", 0), code.variable("every", -1)
-        with code.loop(ceil_div(items, WARP), "turn") as turn:
-            item = kept(tirx.min(turn * WARP + lane, items - 1))
-            query, head = (
-                first + item // words // heads,
-                tile.unit * work.fan + item // words % heads,
+        item = code.variable("item", cta.thread)
+        with code.repeat_while(item < items):
+            row, word = item // words, item % words
+            query, head = first + row // heads, tile.unit * work.fan + row % heads
+            bits = self._bits(b, query, head, kept(block * self.keys + word * WORD))
+            code.assign(
+                self.words_of(b, query, head, block)(word), tirx.reinterpret("float32", bits)
             )
-            bits = self._bits(b, query, head, kept(block * self.keys + item % words * WORD))
-            target = self.words_of(b, query, head, block)(item % words)
-            code.assign(target, tirx.reinterpret("float32", bits))
             code.assign(some, some | bits)
             code.assign(every, every & bits)
+            code.assign(item, item + cta.threads)
         seen, hidden = launch.ballot(some != 0), launch.ballot(every != -1)
-        kind = code.select(seen != 0, code.select(hidden != 0, PARTIAL, FULL), EMPTY)
-        with code.when(lane < 1):
-            code.assign(self.classes_of(tile)(block), kind)
+        return kept(
+            code.select(seen != 0, _SOME_SEEN, 0) + code.select(hidden != 0, _SOME_HIDDEN, 0)
+        )
 
     def _bits(self, b: Expr, query: Expr, head: Expr, key: Expr) -> Expr:
         attention, bits = self.work.attention, code.variable("bits", 0)

@@ -38,7 +38,7 @@ def registers(problem: Problem, config: Config) -> int:
     width = problem.width
     if isinstance(config, Wgmma):
         words = config.keys * 3 // 2 + width + config.q_in_registers * width // 2
-        extra = 22 + 8 * (problem.mask or bool(problem.bias) or problem.packed)
+        extra = 26 + 6 * (problem.mask or bool(problem.bias) or problem.packed)
         return config.rows // config.warpgroups * words // wgmma.WARPGROUP + extra
     words = config.keys // config.warp_keys + width
     return config.rows // config.warp_rows * words // WARP + 56

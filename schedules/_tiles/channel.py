@@ -54,6 +54,9 @@ class End:
     def await_full(self) -> None:
         self._ring.await_full(self._at)
 
+    def order_after(self, values: list[Expr]) -> None:
+        self._ring.order_after(self._at, values)
+
     def release(self) -> None:
         launch.sync_warp()
         self._ring.release(self._at.slot)

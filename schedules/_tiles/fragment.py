@@ -92,7 +92,9 @@ class Fragment:
             code.assign(value, function(row, column, value))
 
     def pin(self) -> None:
-        pin(self.registers)
+        """Keeps the compiler from moving work on these registers across an asynchronous product."""
+        for register in self.registers:
+            code.emit(T.cuda.func_call("pin", register, source_code=_PIN))
 
     def rounded(self, dtype: str, band: int, first: int, width: int) -> list[list[Expr]]:
         """Some columns of a band as the outlet takes them: two registers for each block."""
@@ -109,12 +111,6 @@ class Fragment:
             for word, low, high in zip(words, band[::2], band[1::2], strict=True):
                 code.assign(word, halves.pack(dtype, low, high))
         return operand
-
-
-def pin(registers: list[Expr]) -> None:
-    """Keeps the compiler from moving work on these registers across an asynchronous product."""
-    for register in registers:
-        code.emit(T.cuda.func_call("pin", register, source_code=_PIN))
 
 
 def empty_operand(bands: int, depth: int, fill: int | None = None) -> Operand:

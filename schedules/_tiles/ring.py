@@ -68,6 +68,15 @@ class Ring:
     def await_full(self, at: Position) -> None:
         _await(self._full + at.slot * _BARRIER, at.lap)
 
+    def order_after(self, at: Position, values: list[Expr]) -> None:
+        """Keeps what follows behind the work on `values`, none of which is negative.
+
+        ptxas moves a wgmma wait above any arithmetic, which then overlaps nothing. It cannot move
+        it above this wait for a slot that is already full, whose parity seems to need `values`.
+        """
+        never = sum(values[1:], values[0]) < 0
+        _await(self._full + at.slot * _BARRIER, code.select(never, at.lap ^ 1, at.lap))
+
     def release(self, slot: Expr) -> None:
         """Every consumer warp calls this once it has read the slot."""
         free, lane = self._free + slot * _BARRIER, self.cta.lane
