@@ -97,8 +97,8 @@ class _Session:
     def _record(
         self, sch: s_tir.Schedule, workload: ms.database.Workload, seconds: float, target: Target
     ) -> None:
-        arguments = ms.arg_info.ArgInfo.from_prim_func(workload.mod["main"])
-        self.log.add(ms.database.TuningRecord(sch.trace, workload, [seconds], target, arguments))
+        # No argument list: MetaSchedule cannot describe a workspace's symbolic size.
+        self.log.add(ms.database.TuningRecord(sch.trace, workload, [seconds], target, []))
 
 
 def _run(runner: ms.Runner, library: ms.builder.BuilderResult) -> tuple[float, str | None]:
