@@ -93,8 +93,8 @@ def test_plain_algorithm(text, symbolic):
     [
         (dense(150, 200, "kv_heads=2,causal=1,lse=1", heads=4), HOPPER),
         (dense(200, 130, "dtype=bfloat16", dim=96), Wgmma(192, 80, 3, 3, 1, outlet_slots=1)),
-        (dense(270, 150, "window=40,softcap=3", dim=40), Wgmma(256, 64, 2, alternate=0)),
-        (dense(70, 90, "causal=top_left", batch=2, dim=72), Wgmma(128, 48, 2, 2, 1, 1, 0)),
+        (dense(270, 150, "window=40,softcap=3", dim=40), Wgmma(192, 64, 3)),
+        (dense(70, 90, "causal=top_left", batch=2, dim=72), Wgmma(128, 48, 2, 2, 1, 1)),
         (dense(130, 136, "bias=1hqk,scale=0.3,causal=1", heads=2), HOPPER),
         (dense(40, 70, "bias=b11k,softcap=5,lse=1", batch=2), HOPPER),
         (paged(70, 150, "kv_heads=1,append=1", heads=2), HOPPER),

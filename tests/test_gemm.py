@@ -46,6 +46,8 @@ def test_plain_algorithm(text, symbolic):
         ("m=70,n=200,k=136,layout=kn", Wgmma(64, 96, 1, 3, cluster_columns=2)),
         ("m=130,n=136,k=136,layout=kn", Wgmma(64, 64, 1, 2, cluster_rows=2, cluster_columns=2)),
         ("m=260,n=24,k=72,batch=2,dtype=bfloat16", Wgmma(256, 16, 2, 2)),
+        ("m=200,n=400,k=72", Wgmma(64, 200, 1, 2, defer=1)),
+        ("m=200,n=400,k=8", Wgmma(64, 200, 1, 2, defer=1)),
         ("m=200,n=24,k=8", Wgmma(192, 24, 3, 2)),
         ("m=40,n=72,k=456", Wgmma(64, 64, 1, 3, split=4)),
         ("m=70,n=33,k=264", Wgmma(128, 32, 1, 2, depth=128, split=2)),
@@ -65,7 +67,12 @@ def test_each_feature_on_ragged_edges(shape, config, device):
 @both_devices
 @pytest.mark.parametrize(
     "config",
-    [Wgmma(64, 64, 1, 2), Wgmma(64, 32, 1, 2, cluster_rows=2), Mma(32, 32, 32, 2, 1, 3)],
+    [
+        Wgmma(64, 64, 1, 2),
+        Wgmma(64, 24, 1, 2, defer=1),
+        Wgmma(64, 32, 1, 2, cluster_rows=2),
+        Mma(32, 32, 32, 2, 1, 3),
+    ],
 )
 def test_groups_of_any_size(config, device):
     workload = parse_workload("grouped_gemm:groups=5,m=30,n=40,k=72")

@@ -66,9 +66,9 @@ class _Consumer:
         self.attention, self.rows = work.attention, config.rows // config.warpgroups
         self.q, self.k, self.v = (channel.start() for channel in (stages.q, stages.k, stages.v))
         self.bias = stages.bias.start() if stages.bias else None
-        self.turns = ring.Turns(self.group, config.warpgroups if config.alternate else 1)
+        self.turns = ring.Turns(self.group, config.warpgroups)
         base = outlets + warp * (config.outlet_slots * outlet.SLOT_BYTES)
-        self.output = Output(work, cta, base, config.outlet_slots, config.outlet_slots > 0)
+        self.output = Output(work, cta, base, config.outlet_slots, by_tma=True)
 
         self.scores = wgmma.accumulator(self.rows, config.keys, warp, cta.lane)
         self.sums = wgmma.accumulator(self.rows, stages.problem.width, warp, cta.lane)

@@ -21,8 +21,8 @@ MOST_SPREAD = 4
 _CYCLES_PER_US = 1650
 _EXPS_PER_CYCLE = 16  # of one SM
 _SHARED_BYTES_PER_CYCLE = 128
-_LOAD_US = 0.9  # of a load from memory, while all SMs are reading
-_MERGE_US = 2.5
+_LOAD_US = 0.75  # of a load from memory, while all SMs are reading
+_MERGE_US = 3.0
 
 
 class Sizes(NamedTuple):
@@ -41,7 +41,8 @@ def registers(problem: Problem, config: Config) -> int:
         extra = 26 + 6 * (problem.mask or bool(problem.bias) or problem.packed)
         return config.rows // config.warpgroups * words // wgmma.WARPGROUP + extra
     words = config.keys // config.warp_keys + width
-    return config.rows // config.warp_rows * words // WARP + 56
+    lookups = problem.mask or problem.bias or problem.packed or problem.page
+    return config.rows // config.warp_rows * words // WARP + (80 if lookups else 56)
 
 
 def _tiles(problem: Problem, sizes: Sizes, config: Config) -> int:
@@ -83,10 +84,9 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
 def _wgmma_fits(problem: Problem, config: Wgmma) -> bool:
     return (
         config.warpgroups in (2, 3)
-        and config.rows in (64 * config.warpgroups, 256 if config.warpgroups == 2 else 0)
+        and config.rows == wgmma.ROWS * config.warpgroups
         and 2 <= config.stages <= 8
-        and {config.q_stages, config.bias_stages} <= {1, 2}
-        and config.outlet_slots <= 2
+        and {config.q_stages, config.bias_stages, config.outlet_slots} <= {1, 2}
         and registers(problem, config)
         <= ring.consumer_registers(config.warpgroups, hopper.producer_registers(config))
     )
@@ -108,15 +108,13 @@ def _mma_fits(problem: Problem, config: Mma) -> bool:
 def _wgmma_blocks(problem: Problem, gpu: Gpu) -> Iterator[Wgmma]:
     """Each block with the deepest buffers that fit, giving up the least useful first."""
     bias_stages = (2, 1) if problem.bias == "tiles" else (1,)
-    for (rows, groups), keys, held in itertools.product(
-        ((128, 2), (192, 3), (256, 2)), range(64, 257, 16), (0, 1)
-    ):
+    for groups, keys, held in itertools.product((2, 3), range(64, 257, 16), (0, 1)):
         q_stages = (1,) if held else (2, 1)
-        buffers = [(3, q_stages[0], 2), *((2, q, slots) for slots in (2, 1, 0) for q in q_stages)]
+        buffers = [(3, q_stages[0], 2), *((2, q, slots) for slots in (2, 1) for q in q_stages)]
         options = (
-            Wgmma(rows, keys, groups, stages, q, held, slots, bias)
-            for bias in bias_stages
+            Wgmma(wgmma.ROWS * groups, keys, groups, stages, q, held, slots, bias)
             for stages, q, slots in buffers
+            for bias in bias_stages
         )
         yield from itertools.islice((one for one in options if fits(problem, one, gpu)), 1)
 
@@ -146,33 +144,34 @@ def _soft_max(*limits: float) -> float:
 
 
 def estimate_us(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> float:
+    """The constants are fitted to H100 measurements, for rank rather than for absolute time."""
     use, parts = occupancy(problem, sizes, config, gpu), splits(problem, sizes, config, gpu)
     rows, keys, width = config.rows, config.keys, problem.width
-    steps, cores = (
-        _steps(problem, sizes, config) / parts,
-        4 * rows * keys * width / gpu.flops_per_cycle,
-    )
+    steps = _steps(problem, sizes, config) / parts
+    cores = 4 * rows * keys * width / gpu.flops_per_cycle
     exps = rows * keys * (1 + problem.softcap) / _EXPS_PER_CYCLE
     if isinstance(config, Wgmma):
         read = rows // 64 * (2 * keys + 64 * (1 - config.q_in_registers)) * width * 2
-        own_turn = (cores / 2 + 1.7 * exps) / config.warpgroups + 450
-        step = _soft_max(cores, exps, read / _SHARED_BYTES_PER_CYCLE, own_turn) * 0.85
+        own_turn = (cores / 2 + 1.9 * exps) / config.warpgroups + 600
+        step = _soft_max(cores, exps, read / _SHARED_BYTES_PER_CYCLE, own_turn) * 0.94
         starved = config.q_stages + config.q_in_registers < 2
-        between = 500 + width * (8 - 2 * config.outlet_slots) + 600 * starved
+        between = 1800 + 330 * (config.outlet_slots < 2) + 1000 * starved
         return max(use.tiles / gpu.sms + 0.3, 1) * (steps * step + between) / _CYCLES_PER_US + 3
     in_turn = ceil_div(use.tiles, gpu.sms)
     at_once = min(use.ctas_per_sm, in_turn)
     read = (2 * keys * config.warp_rows + rows * config.warp_keys + 2 * keys) * width * 2
     cores *= 1.5 if gpu.hopper else 1  # mma.sync reaches two thirds of wgmma's rate
-    busy = _soft_max(cores + exps / 2, read / _SHARED_BYTES_PER_CYCLE)
-    busy = busy * (1 + 2 / (config.threads // WARP * at_once)) + 300 / at_once
+    busy = _soft_max(cores + 1.5 * exps / at_once, read / _SHARED_BYTES_PER_CYCLE)
+    busy = busy * (1 + 1 / (config.threads // WARP * at_once)) + 150 / at_once
     compute = in_turn * (steps * busy + 2000 / at_once) / _CYCLES_PER_US
     moved = (
         sizes.batch * problem.kv_heads * min(sizes.kv_len, parts * steps * keys) * 4 * problem.dim
     )
-    in_flight = min(use.tiles, use.slots) * (config.slots - 1) * keys * width * 2
+    in_flight = min(use.tiles, use.slots) * (config.slots - 1.5) * keys * width * 2
     memory = _soft_max(moved / gpu.bytes_per_us, moved / in_flight * _LOAD_US)
-    return _soft_max(compute, memory) + 2 * use.waves / at_once + _MERGE_US * (parts > 1)
+    # A CTA's start and end are idle time, and so is the draining of what is in flight.
+    ends = 0.5 * use.waves / at_once + 0.33 * in_flight / gpu.bytes_per_us
+    return _soft_max(compute, memory) + ends + _MERGE_US * (parts > 1)
 
 
 @functools.cache

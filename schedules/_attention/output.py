@@ -8,14 +8,14 @@ from tvm.tirx import Expr
 from tirsched.schedules._attention import tensors
 from tirsched.schedules._attention.softmax import Softmax, inverse, rescale
 from tirsched.schedules._attention.work import Tile, Work, kept
-from tirsched.schedules._tiles import code, launch, memory, outlet, tma
+from tirsched.schedules._tiles import code, launch, outlet, tma
 from tirsched.schedules._tiles.copy import Window
-from tirsched.schedules._tiles.fragment import BAND, BLOCK, Fragment
+from tirsched.schedules._tiles.fragment import BAND, Fragment
 from tirsched.schedules._tiles.shared import SharedTile
 
 
 class Output:
-    """One warp's rows, through its `slots` outlet slots at `base`; without any, straight out."""
+    """One warp's rows, through its `slots` outlet slots at `base`."""
 
     def __init__(self, work: Work, cta: launch.Cta, base: Expr, slots: int, by_tma: bool) -> None:
         self.work, self.attention = work, work.attention
@@ -34,10 +34,7 @@ class Output:
         for band in range(len(sums.bands)):
             row = kept(tile.row + sums.band_row(band))
             with code.when(self.work.has(tile, row)):
-                if self.outlet.slots:
-                    self._store_strips(tile, sums, band, row)
-                else:
-                    self._store_pairs(tile, sums, band, row)
+                self._store_strips(tile, sums, band, row)
 
     def _window(self, tile: Tile, row: Expr, column: Expr) -> Window:
         def element(i: Expr, d: Expr) -> Expr:
@@ -63,10 +60,3 @@ class Output:
         self.maps.store(
             strip, sequence.first_query + row, column, tensors.at(sequence.b, tile.unit)
         )
-
-    def _store_pairs(self, tile: Tile, sums: Fragment, band: int, row: Expr) -> None:
-        window = self._window(tile, kept(row + sums.lane // 4), kept(sums.lane_column))
-        for block, words in enumerate(sums.rounded(self.attention.dtype, band, 0, sums.columns)):
-            for half, word in enumerate(words):
-                with code.when(window.has(8 * half, block * BLOCK)):
-                    memory.store_global(window.element(8 * half, block * BLOCK), [word])

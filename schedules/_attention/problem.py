@@ -54,9 +54,8 @@ class Wgmma:
     stages: int = 2  # of K, and of V
     q_stages: int = 2
     q_in_registers: int = 0
-    outlet_slots: int = 2  # with none, lanes store the output themselves
+    outlet_slots: int = 2
     bias_stages: int = 1
-    alternate: int = 1  # warpgroups take turns at the tensor cores
 
     @property
     def threads(self) -> int:

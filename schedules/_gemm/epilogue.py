@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 from tvm import tirx
 from tvm.tirx import Buffer, Expr
@@ -18,6 +19,19 @@ from tirsched.schedules._tiles.order import Tile, Tiling
 from tirsched.schedules._tiles.shared import SharedTile
 
 _Loaded = dict[tuple[int, int, int], list[Expr]]  # (input, half, block's column) to two values
+
+
+class Strip(NamedTuple):
+    """Finished output in registers, as the outlet takes it."""
+
+    band: int
+    first: int
+    blocks: list[list[Expr]]
+
+
+def strip_places(sums: Fragment) -> list[tuple[int, int, int]]:
+    """Each strip's band, first column and width."""
+    return [(b, *strip) for b in range(len(sums.bands)) for strip in outlet.strips(sums.columns)]
 
 
 def plainly_read(gemm: Gemm) -> list[Buffer]:
@@ -65,24 +79,27 @@ class Epilogue:
     def store(self, sums: Fragment, tile: Tile) -> None:
         if not self.wide:
             return self._store_elements(sums, tile)
-        strips = [
-            (b, *strip) for b in range(len(sums.bands)) for strip in outlet.strips(sums.columns)
-        ]
-        ahead = self._load_inputs(sums, tile, *strips[0])
-        for (band, first, width), following in zip(strips, [*strips[1:], None], strict=True):
+        for strip in self.strips(sums, tile):
+            self.put(sums, tile, strip)
+
+    def strips(self, sums: Fragment, tile: Tile) -> Iterator[Strip]:
+        places = strip_places(sums)
+        ahead = self._load_inputs(sums, tile, *places[0])
+        for (band, first, width), following in zip(places, [*places[1:], None], strict=True):
             # The next strip's inputs are on their way while this one is stored.
             loaded, ahead = ahead, self._load_inputs(sums, tile, *following) if following else {}
-            blocks = list(
-                self._results(sums, tile, band, range(first, first + width, BLOCK), loaded)
-            )
-            row = code.variable("strip_row", tile.row + sums.band_row(band))
-            column = code.variable("strip_column", tile.column + sums.first_column + first)
-            self.outlet.put(
-                blocks,
-                self._window(tile, row, column),
-                partial(self._tma_store, tile.b, row, column),
-                self.gemm.counts is None or row + BAND <= tile.row_end,
-            )
+            steps = range(first, first + width, BLOCK)
+            yield Strip(band, first, list(self._results(sums, tile, band, steps, loaded)))
+
+    def put(self, sums: Fragment, tile: Tile, strip: Strip) -> None:
+        row = code.variable("strip_row", tile.row + sums.band_row(strip.band))
+        column = code.variable("strip_column", tile.column + sums.first_column + strip.first)
+        self.outlet.put(
+            strip.blocks,
+            self._window(tile, row, column),
+            partial(self._tma_store, tile.b, row, column),
+            self.gemm.counts is None or row + BAND <= tile.row_end,
+        )
 
     def _clamped(self, tile: Tile, row: Expr, column: Expr, span: int = 1) -> tuple[Expr, Expr]:
         """Inputs are read at a real element even where the result will be dropped."""

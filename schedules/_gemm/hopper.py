@@ -6,6 +6,7 @@ from tvm import tirx
 from tvm.tirx import Expr
 
 from tirsched.schedules import _expr as ex
+from tirsched.schedules._gemm.deferred import Deferred
 from tirsched.schedules._gemm.epilogue import Epilogue, plainly_read
 from tirsched.schedules._gemm.problem import Gemm, Wgmma
 from tirsched.schedules._hardware import Gpu, ceil_div
@@ -132,14 +133,23 @@ class Kernel:
         epilogue = Epilogue(self.gemm, self.tiling, cta, slots, _OUTLET_SLOTS)
         sums = wgmma.accumulator(config.rows // config.warpgroups, config.columns, warp, cta.lane)
         at = self.ring.start()
+        deferred = Deferred(epilogue, sums) if config.defer and epilogue.wide else None
         with self.tiling.each(self.first, self.stride) as whole:
-            tile = self._own(whole)
+            tile, steps = self._own(whole), self._steps(whole)[1]
             epilogue.prefetch(sums, tile)
-            self._multiply(sums, at, self._steps(whole)[1])
-            epilogue.store(self._summed_over_cluster(sums) if config.split > 1 else sums, tile)
+            self._multiply(sums, at, steps, deferred)
+            if deferred:
+                deferred.leave_at(ex.simplify(steps), onward=True)
+                deferred.hold(tile)
+            else:
+                epilogue.store(self._summed_over_cluster(sums) if config.split > 1 else sums, tile)
+        if deferred:
+            deferred.leave_at(0, onward=True)
         epilogue.outlet.drain()
 
-    def _multiply(self, sums: Fragment, at: ring.Position, steps: Expr) -> None:
+    def _multiply(
+        self, sums: Fragment, at: ring.Position, steps: Expr, deferred: Deferred | None
+    ) -> None:
         rows = self.config.rows // self.config.warpgroups
         x = self.x.row_range(self.roles.consumer_warp // 4 * rows, rows)
         previous = code.variable("previous", 0)
@@ -157,6 +167,8 @@ class Kernel:
                 self.ring.release(previous)
             code.assign(previous, at.slot)
             at.advance()
+            if deferred:
+                deferred.leave_at(step)
         wgmma.wait(0, sums)
         with code.when(steps > 0):
             self.ring.release(previous)

@@ -24,7 +24,8 @@ _LATENCY_CYCLES = 1100  # of a load that misses L2
 def registers(config: Config) -> int:
     """Of a thread that multiplies: sums, operands, and addresses."""
     if isinstance(config, Wgmma):
-        return config.rows // config.warpgroups * config.columns // wgmma.WARPGROUP + 56
+        sums = config.rows // config.warpgroups * config.columns // wgmma.WARPGROUP
+        return sums * 3 // 2 + 40 if config.defer else sums + 56
     rows, columns = config.rows // config.warp_rows, config.columns // config.warp_columns
     return rows * columns // 32 + (rows + columns) // 2 + 56
 
@@ -54,7 +55,10 @@ def occupancy(problem: Problem, m: int, config: Config, gpu: Gpu) -> Occupancy:
 
 
 def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
-    if min(v for name, v in dataclasses.asdict(config).items() if name != "trim") < 1:
+    if (
+        min(v for name, v in dataclasses.asdict(config).items() if name not in ("trim", "defer"))
+        < 1
+    ):
         return False
     legal = _wgmma_fits(problem, config, gpu) if isinstance(config, Wgmma) else _mma_fits(config)
     return legal and config.stages >= 2 and occupancy(problem, 1, config, gpu).ctas_per_sm > 0
@@ -81,6 +85,7 @@ def _wgmma_fits(problem: Problem, config: Wgmma, gpu: Gpu) -> bool:
             or (
                 config.split == config.cluster <= ceil_div(problem.k, config.depth)
                 and partial_sums <= config.stages * hopper.stage_bytes(config)
+                and not config.defer
                 and not problem.grouped  # a CTA without a tile would miss its cluster's barrier
             )
         )
@@ -116,7 +121,8 @@ def _wgmma_tiles(gpu: Gpu) -> Iterator[Wgmma]:
         stages = min(room // hopper.stage_bytes(bare), _MAX_STAGES)
         # A wave reads least from memory when its tiles form a square.
         band = 2 ** int(math.log2(gpu.sms * columns / rows) / 2)
-        yield dataclasses.replace(bare, stages=stages, band=max(band, 2))
+        for defer in (0, 1):
+            yield dataclasses.replace(bare, stages=stages, band=max(band, 2), defer=defer)
 
 
 def _mma_tiles() -> Iterator[Mma]:
@@ -151,9 +157,9 @@ def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
         read = rows // wgmma.ROWS * (wgmma.ROWS + columns)
         steps, in_turn, at_once = ceil_div(steps, config.split), use.waves, 1
         step_overhead = 90.0 if config.warpgroups > 2 else 0.0
-        finish = 300 + rows * columns / 48
+        finish = 300 + rows * columns / 48 / (use.waves if config.defer else 1)
         if config.split > 1:
-            finish += 500 * config.split + rows * columns / 2
+            finish += 900 * config.split + rows * columns / 2
     else:
         fetched = present_rows + columns
         read = rows * config.warp_columns + columns * config.warp_rows

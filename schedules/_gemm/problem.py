@@ -41,6 +41,7 @@ class Wgmma:
     split: int = 1  # CTAs that share one tile's sum
     band: int = 8
     trim: int = 1  # launch the fewest CTAs that keep the number of waves
+    defer: int = 0  # store a tile while the next one is multiplied
 
     @property
     def threads(self) -> int:

@@ -43,7 +43,7 @@ def footprint(problem: Problem, config: Config, gpu: Gpu) -> Footprint:
         shared, columns = mma.shared_bytes(problem, config), config.tiles * mma.TILE_ROWS
         depth = config.warps * config.unroll * mma.LANES_PER_ROW * vector
         steps, loads = ceil_div(problem.k, depth), 2 * config.tiles * config.unroll
-        per_load, per_piece = (60, 20 + 8 * m) if problem.quantised else (3, 2)
+        per_load, per_piece = (60, 20 + 24 * m) if problem.quantised else (3, 2)
         per_step, finish = per_load * loads + per_piece * config.unroll, 60 + 10 * config.tiles
     else:
         along_k, threads = problem.layout == "nk", config.threads
@@ -86,8 +86,9 @@ def _layouts(problem: Problem) -> Iterator[Config]:
     """The register caps are the lowest at which ptxas does not spill."""
     twos = [1, 2, 4, 8, 16, 32]
     for ahead, turns in itertools.product((1, 2), twos[:5]):
-        for prefetch in sorted({0, ahead, ahead * min(turns, 2)}):
-            yield Diagonal(turns, ahead, prefetch, 32 + 16 * ahead)
+        yield Diagonal(turns, ahead, 0, 32 + 16 * ahead)
+        if turns >= 4:  # prefetching most of a CTA's rows only repeats its loads
+            yield Diagonal(turns, ahead, ahead, 48 + 8 * ahead)
     for warps, tiles, unroll, prefetch in itertools.product(twos, twos[:3], twos[:4], (0, 1)):
         yield Mma(warps, tiles, unroll, prefetch, 32 + 16 * tiles * unroll + 8 * problem.quantised)
     unrolls = [u for u in twos if u * min(problem.vector, 8) <= 64]

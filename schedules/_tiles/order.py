@@ -111,7 +111,8 @@ class GroupedTiling(Tiling):
             add(launch.exchange(row_tiles, distance))
         tiles = code.variable("tiles", tirx.max(row_tiles, least) * ex.i32(self.column_tiles))
         waves = code.divide(tiles + ex.i32(launched) - 1, launched)[0]
-        return code.divide(tiles + waves - 1, waves)[0]
+        # From one lane, so that the compiler keeps the tile loop in uniform registers.
+        return launch.from_lane(code.divide(tiles + waves - 1, waves)[0], 0)
 
     @contextmanager
     def each(self, first: Expr, stride: Value | None) -> Iterator[Tile]:

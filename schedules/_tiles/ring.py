@@ -140,13 +140,11 @@ class Turns:
             self.pass_on()
 
     def take(self) -> None:
-        if self.groups > 1:
-            launch.sync_threads(1 + self.group, 2 * WARPGROUP)
+        launch.sync_threads(1 + self.group, 2 * WARPGROUP)
 
     def pass_on(self) -> None:
-        if self.groups > 1:
-            following = code.select(self.group == self.groups - 1, 0, self.group + 1)
-            code.ptx("bar.arrive", u32(1 + following), u32(2 * WARPGROUP))
+        following = code.select(self.group == self.groups - 1, 0, self.group + 1)
+        code.ptx("bar.arrive", u32(1 + following), u32(2 * WARPGROUP))
 
     def end(self) -> None:
         """The first group takes the turn that the last one passed on."""
