@@ -11,8 +11,17 @@ from tirsched._targets import present_gpu
         ("own_dlight_call", "Right on", "Scheduled for an H100"),
         ("relax_model", "300 tokens: right on cuda", "300 tokens: right on llvm"),
         ("tune_new_shape", "dlight", "needs a GPU"),
+        ("attention_prefill", "77 tokens: right on cuda", "77 tokens: right on cpu"),
+        ("sparse_attention", "right on cuda", "right on cpu"),
+        ("paged_decode", "3]: right on cuda", "3]: right on cpu"),
         ("grouped_gemm", "right on cuda", "right on llvm"),
     ],
 )
 def test_example(name, on_gpu, without):
     assert (on_gpu if present_gpu() else without) in run_python(ROOT / "examples" / f"{name}.py")
+
+
+@pytest.mark.skipif(present_gpu() is not None, reason="the model would take this GPU's SM count")
+def test_the_table_of_attention_blocks_is_current():
+    table = run_python(ROOT / "benchmarks" / "attention_blocks.py")
+    assert table in (ROOT / "docs" / "attention.md").read_text()

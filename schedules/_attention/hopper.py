@@ -18,7 +18,7 @@ from tirsched.schedules._attention.softmax import Softmax, rescale_if_needed
 from tirsched.schedules._attention.work import Tile, Work
 from tirsched.schedules._hardware import Gpu
 from tirsched.schedules._tiles import code, launch, mma, outlet, ring, shared, wgmma
-from tirsched.schedules._tiles.fragment import BAND, across_row, empty_operand
+from tirsched.schedules._tiles.fragment import BAND, Operand, across_row, empty_operand
 
 _CLEARED_BARRIERS = 4  # follow those of the turns
 
@@ -106,7 +106,8 @@ class _Consumer:
         note.read(self.q.note)
 
     def _take_queries(self) -> None:
-        self.queries = tile = self.q.tile.row_range(self.group * self.rows, self.rows)
+        tile = self.q.tile.row_range(self.group * self.rows, self.rows)
+        self.queries: shared.SharedTile | Operand = tile
         if self.config.q_in_registers:
             scores, steps = self.scores, range(tile.columns // 16)
             readers = [
@@ -118,7 +119,7 @@ class _Consumer:
             self.q.advance()
 
     def _step(self, tile: Tile, previous: feed.TileNote | None) -> Expr:
-        """One block; a tile's first also ends the `previous` tile. Returns whether it is the last."""
+        """A tile's first block also ends the `previous` tile. Returns whether this is its last."""
         attention, keys = self.attention, self.config.keys
         self._clear_spare_values()
         self.k.await_full()

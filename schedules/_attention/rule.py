@@ -55,9 +55,10 @@ class AttentionCase(Case[Config]):
         tiled = tiled and ex.static(attention.capacity % 8) in (0, None)
         names = ["q", "k", "v", "out", *["bias"] * tiled]
         addressable = all(tensors.layout(attention, name) is not None for name in names)
-        sizes = (self.batch, self.q_len, self.kv_len)
         return Problem(
-            *(_power_of_two(size) for size in sizes),
+            batch=_power_of_two(self.batch),
+            q_len=_power_of_two(self.q_len),
+            kv_len=_power_of_two(self.kv_len),
             heads=attention.heads,
             kv_heads=attention.kv_heads,
             dim=attention.dim,
@@ -166,15 +167,16 @@ class Flash(Rule):
             lengths = [(tokens <= meaning.batch * bound, bound) for bound in bounds]
             lengths.append((True, _TYPICAL.q_len))
         aligned = capacity > 0
-        if meaning.axes.get("bias", "").endswith("qk") and ex.static(capacity) is None:
+        if meaning.axes.get("bias", "").endswith("qk"):
             aligned = tirx.all(aligned, capacity % 8 < 1)
         branches = []
         for bound, q_len in lengths:
-            few = q_len <= FEW_QUERIES or not gpu.hopper
-            both = (
-                [(aligned, True), (True, False)] if ex.static(ex.simplify(aligned)) is None else []
-            )
-            for condition, holds in [(True, False)] if few and both else both or [(True, True)]:
+            if ex.static(capacity) is not None:
+                options = [(True, True)]
+            else:  # few queries go without TMA anyway, so they get one kernel for any length
+                options = [(aligned, True)] * (q_len > FEW_QUERIES) + [(True, False)]
+                options = options[-1:] if not gpu.hopper and "bias" not in meaning else options
+            for condition, holds in options:
                 case = AttentionCase(func, meaning, batch, q_len, kv_len, holds, gpu)
                 wanted = ex.all_of([tokens > 0, meaning.batch > 0, bound, condition])
                 branches.append(Branch(ex.simplify(wanted), case))

@@ -181,7 +181,14 @@ class Attention(Subject):
             tensors = self.named(arguments)
 
             def element(name: str, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-                at = {"1": 0, "b": b, "h": h, "g": h // meaning.group, "q": i, "k": j}
+                at: dict[str, Any] = {
+                    "1": 0,
+                    "b": b,
+                    "h": h,
+                    "g": h // meaning.group,
+                    "q": i,
+                    "k": j,
+                }
                 return tensors[name][tuple(at[letter] for letter in meaning.axes[name])]
 
             def visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
