@@ -1,4 +1,4 @@
-"""A mask and a bias that the model computes at run time. Tiles that the mask removes are skipped."""
+"""A mask and a bias that are computed at run time. Tiles that the mask removes are skipped."""
 
 import torch
 from common import DEVICE, build, exact_attention, normal

@@ -21,6 +21,11 @@ def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
 
 
+def power_of_two(size: int | None) -> int:
+    """`size` rounded up, as logs hold a length; 0 for none."""
+    return 1 << (size - 1).bit_length() if size else 0
+
+
 @dataclass(frozen=True)
 class Gpu:
     arch: int  # 90 for sm_90 and sm_90a

@@ -110,6 +110,44 @@ def check(device, text, target=H100, config=None, symbolic=False):
     checker.check(guarded(kernel, len(checker.exact)), rerun=device == "cuda")
 
 
+class Trial:
+    """A workload's inputs by name, to be edited before they are checked.
+
+    Without a target, the plain kernel runs.
+    """
+
+    def __init__(self, text, device, target=H100, config=None, **arguments):
+        workload = parse_workload(text)
+        self.workload = replace(workload, arguments=workload.arguments | arguments)
+        self.device, self.target, self.config = device, target, config
+        self.subject = subject_for(self.workload, device)
+        self.tensors = self.subject.named(self.subject.inputs())
+
+    def __getitem__(self, name):
+        return self.tensors[name]
+
+    def set(self, name, values):
+        self[name].copy_(torch.as_tensor(values))
+
+    def kernel(self, symbolic=False):
+        func = self.workload.func(symbolic)
+        if self.target is None:
+            return cpu_kernel(func)
+        return kernel_on(self.device, func, self.target, self.config)
+
+    def run(self, symbolic=False):
+        """The outputs, once they have been held to the reference."""
+        checker = Checker(self.subject, list(self.tensors.values()))
+        kernel, outputs = guarded(self.kernel(symbolic), len(checker.exact)), []
+
+        def call(*tensors):
+            kernel(*tensors)
+            outputs[:] = tensors[len(self.tensors) :]
+
+        checker.check(call, rerun=self.device == "cuda")
+        return outputs
+
+
 def check_on_gpu(text, target=H100, config=None, symbolic=False):
     check("cuda", text, target, config, symbolic)
 

@@ -5,13 +5,13 @@ import torch
 from support import (
     A100,
     H100,
+    Trial,
     assert_builds,
     both_devices,
     both_targets,
     check,
     check_on_cpu,
     check_on_gpu,
-    cpu_kernel,
     guarded,
     kernel_on,
     planned,
@@ -38,37 +38,8 @@ def paged(*arguments, **sizes):
     return "paged_" + dense(*arguments, **sizes)
 
 
-class Trial:
-    """A workload's inputs by name, to be edited before they are checked."""
-
-    def __init__(self, text, device, config):
-        self.workload, self.device, self.config = parse_workload(text), device, config
-        self.subject = subject_for(self.workload, device)
-        self.tensors = self.subject.named(self.subject.inputs())
-
-    def __getitem__(self, name):
-        return self.tensors[name]
-
-    def set(self, name, values):
-        self[name].copy_(torch.as_tensor(values))
-
-    def run(self, symbolic=False):
-        """The outputs, once they have been held to the reference."""
-        checker = Checker(self.subject, list(self.tensors.values()))
-        func, outputs = self.workload.func(symbolic), []
-        target = A100 if self.config is AMPERE else H100
-        kernel = (
-            cpu_kernel(func)
-            if self.config == "plain"
-            else kernel_on(self.device, func, target, self.config)
-        )
-
-        def call(*tensors):
-            guarded(kernel, len(checker.exact))(*tensors)
-            outputs[:] = tensors[len(self.tensors) :]
-
-        checker.check(call, rerun=self.device == "cuda")
-        return outputs
+def trial_of(text, device, config):
+    return Trial(text, device, A100 if config is AMPERE else H100, config)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +91,7 @@ def test_a_mask_with_empty_full_and_partial_tiles(axes, kv_len, config, device):
     text = dense(
         q_len, kv_len, f"kv_heads=2,mask={axes},bias=1,lse=1", batch=2, heads=2 + 2 * ("g" in axes)
     )
-    trial = Trial(text, device, config)
+    trial = trial_of(text, device, config)
     mask = trial["mask"].bernoulli_(0.5, generator=trial.subject.generator)
     mask[..., 64:384], mask[..., 384:448] = False, True
     mask[..., 128:, :] = False
@@ -136,7 +107,7 @@ def test_a_mask_with_empty_full_and_partial_tiles(axes, kv_len, config, device):
 @both_devices
 @each_form
 def test_packed_sequences_of_any_length(config, device):
-    trial = Trial(
+    trial = trial_of(
         dense(40, 200, "packed=1,causal=1,kv_heads=1,lse=1", batch=5, heads=2), device, config
     )
     trial.set("q_offsets", [0, 1, 1, 130, 150, 200])
@@ -151,7 +122,7 @@ def test_packed_sequences_of_any_length(config, device):
 @pytest.mark.parametrize("page", [16, None])
 def test_nan_past_a_sequences_length_stays_out(page, config, device):
     lengths = [0, 1, 127, 129, 600]
-    trial = Trial(paged(2, 608, f"page={page},kv_heads=1", batch=5, heads=2), device, config)
+    trial = trial_of(paged(2, 608, f"page={page},kv_heads=1", batch=5, heads=2), device, config)
     trial.set("lengths", lengths)
     for b, length in enumerate(lengths):
         if page:
@@ -168,7 +139,7 @@ def test_nan_past_a_sequences_length_stays_out(page, config, device):
 @each_form
 @pytest.mark.parametrize("options", ["causal=1", "mask=1"])
 def test_a_row_with_no_visible_key_gives_zeros(options, config, device):
-    trial = Trial(dense(200, 50, options), device, config)
+    trial = trial_of(dense(200, 50, options), device, config)
     if "mask" in trial.tensors:
         trial["mask"].fill_(False)
     assert not trial.run()[0][:, :150].any()
@@ -178,7 +149,7 @@ def test_a_row_with_no_visible_key_gives_zeros(options, config, device):
 @each_form
 @pytest.mark.parametrize("query, key", [(1.0, -20.5 / 8), (40.0, 40.0)])
 def test_equal_extreme_scores_give_the_running_mean(query, key, config, device):
-    trial = Trial(dense(130, 130, "causal=1", dim=64), device, config)
+    trial = trial_of(dense(130, 130, "causal=1", dim=64), device, config)
     trial["q"].fill_(query), trial["k"].fill_(key)
     counts = torch.arange(1, 131, device=device)[:, None, None]
     mean = trial["v"].double().cumsum(1) / counts
@@ -188,7 +159,7 @@ def test_equal_extreme_scores_give_the_running_mean(query, key, config, device):
 @both_devices
 @each_form
 def test_growing_scores_and_the_lowest_bias(config, device):
-    trial = Trial(dense(40, 520, "bias=1,dtype=bfloat16"), device, config)
+    trial = trial_of(dense(40, 520, "bias=1,dtype=bfloat16"), device, config)
     trial.set("bias", torch.arange(520) / -8.0)
     trial["bias"][..., 1, :], trial["bias"][..., 2, 5:] = (
         torch.finfo(torch.bfloat16).min,
@@ -197,9 +168,9 @@ def test_growing_scores_and_the_lowest_bias(config, device):
     trial.run()
 
 
-@pytest.mark.parametrize("config", ["plain", SPLIT])
+@pytest.mark.parametrize("config", [None, SPLIT])
 def test_appending_changes_only_the_last_slots(config):
-    trial = Trial(paged(3, 32, "append=1", batch=3), "cpu", config)
+    trial = Trial(paged(3, 32, "append=1", batch=3), "cpu", config and H100, config)
     trial.set("lengths", [17, 2, 32])
     expected = trial["pages"].clone()
     for b, i, j in [
@@ -218,9 +189,9 @@ def test_appending_changes_only_the_last_slots(config):
 
 @both_devices
 def test_a_fixed_split_makes_a_result_independent_of_its_batch(device):
-    many = Trial(paged(1, 640, "split=128,kv_heads=1", batch=3, heads=2), device, None)
+    many = trial_of(paged(1, 640, "split=128,kv_heads=1", batch=3, heads=2), device, None)
     many.set("lengths", [640, 300, 5])
-    alone = Trial(paged(1, 304, "split=128,kv_heads=1", heads=2), device, None)
+    alone = trial_of(paged(1, 304, "split=128,kv_heads=1", heads=2), device, None)
     alone.tensors |= {name: many[name][1:2].clone() for name in ("q", "lengths")}
     alone.tensors |= {"pages": many["pages"], "table": many["table"][1:2, :19].clone()}
     assert torch.equal(alone.run()[0][0], many.run()[0][1])
@@ -228,7 +199,7 @@ def test_a_fixed_split_makes_a_result_independent_of_its_batch(device):
 
 @both_devices
 def test_a_small_workspace_is_refused_by_name(device):
-    trial = Trial(dense(1, 600, "split=128"), device, None)
+    trial = trial_of(dense(1, 600, "split=128"), device, None)
     trial.tensors["workspace"] = trial["workspace"][:100]
     with pytest.raises(ValueError, match="workspace must have at least"):
         trial.run()
@@ -327,7 +298,7 @@ def test_random_shapes_and_candidates(seed):
 @pytest.mark.gpu
 @each_form
 def test_a_batch_of_65536(config):
-    trial = Trial(dense(3, 20, batch=65536, heads=2), "cuda", config)
+    trial = trial_of(dense(3, 20, batch=65536, heads=2), "cuda", config)
     out = torch.full_like(trial["q"], torch.nan)
     kernel_on("cuda", trial.workload.func(), H100, config)(*trial.tensors.values(), out)
     q, k, v = (trial[name].double().transpose(1, 2) for name in "qkv")
@@ -338,7 +309,7 @@ def test_a_batch_of_65536(config):
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", [HOPPER, SPLIT], ids=["hopper", "split"])
 def test_a_cache_past_two_to_the_31_elements(config):
-    trial = Trial(paged(2, 600, "append=1", batch=2, heads=8, dim=128), "cuda", config)
+    trial = trial_of(paged(2, 600, "append=1", batch=2, heads=8, dim=128), "cuda", config)
     used, skipped = trial["pages"], 2**31 // trial["pages"][0].numel() + 5
     trial.tensors["pages"] = used.new_empty(skipped + len(used), *used.shape[1:])
     trial["pages"][skipped:] = used

@@ -4,9 +4,11 @@ from tirsched.tir_kernels._attention import attention, paged_attention
 from tirsched.tir_kernels._gemm import gemm, grouped_gemm
 from tirsched.tir_kernels._gemv import gemv, gemv_q4, moe_gemv, moe_gemv_q4
 from tirsched.tir_kernels._quantize import quantize_q4
+from tirsched.tir_kernels._ssd import chunk_scan, ssd, ssd_stages, ssd_step
 
 __all__ = [
     "attention",
+    "chunk_scan",
     "gemm",
     "gemv",
     "gemv_q4",
@@ -15,4 +17,7 @@ __all__ = [
     "moe_gemv_q4",
     "paged_attention",
     "quantize_q4",
+    "ssd",
+    "ssd_stages",
+    "ssd_step",
 ]

@@ -23,6 +23,13 @@ def length(name: str, value: object, limit: int = MAX_SIZE) -> tirx.Expr:
     return tirx.Var(name, "int64") if value is None else size(name, value, limit)
 
 
+def total(name: str, batch: tirx.Expr, each: tirx.Expr) -> tirx.Expr:
+    """Packed sequences hold `batch * each` tokens between them."""
+    if isinstance(batch, tirx.IntImm) and isinstance(each, tirx.IntImm):
+        return size(f"batch * {name}", int(batch) * int(each))
+    return length(f"total_{name}", None)
+
+
 def multiple(name: str, value: object, unit: int, of: str = "", limit: int = MAX_SIZE) -> None:
     if int(size(name, value, limit)) % unit:
         raise ValueError(

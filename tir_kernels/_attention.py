@@ -15,6 +15,7 @@ from tirsched.tir_kernels._arguments import (
     one_of,
     size,
     tensor,
+    total,
 )
 from tirsched.tir_kernels._attention_loops import plain_attention
 from tirsched.tir_kernels._attention_meaning import Attention
@@ -93,8 +94,8 @@ def describe(arguments: dict[str, Any]) -> Attention:
     batch, q_len = (length(name, given[name]) for name in ("batch", "q_len"))
     kv_len, dtype, cached = length("kv_len", given["kv_len"]), given["dtype"], "page" in arguments
     packed_keys = given["packed"] and not cached
-    queries = [_total("q_len", batch, q_len)] if given["packed"] else [batch, q_len]
-    keys = [_total("kv_len", batch, kv_len)] if packed_keys else [batch, kv_len]
+    queries = [total("q_len", batch, q_len)] if given["packed"] else [batch, q_len]
+    keys = [total("kv_len", batch, kv_len)] if packed_keys else [batch, kv_len]
     rows = math.prod([*queries, heads])
     if isinstance(rows, tirx.IntImm) and rows > MAX_SIZE:
         raise ValueError(f"batch * q_len * heads must be at most {MAX_SIZE}, got {rows}")
@@ -158,13 +159,6 @@ def _check_options(given: dict[str, Any], kv_heads: int) -> None:
     for name in ("mask", "bias", "split"):
         if given["packed"] and given[name]:
             raise ValueError(f"{name} must be left out with packed, as it needs one q_len")
-
-
-def _total(name: str, batch: tirx.Expr, each: tirx.Expr) -> tirx.Expr:
-    """Packed sequences hold `batch * each` tokens between them."""
-    if isinstance(batch, tirx.IntImm) and isinstance(each, tirx.IntImm):
-        return size(f"batch * {name}", int(batch) * int(each))
-    return length(f"total_{name}", None)
 
 
 def _broadcast_axes(name: str, value: object) -> str:

@@ -6,6 +6,7 @@ from tvm import tirx
 from tvm.tirx import Expr, Stmt
 
 from tirsched.tir_kernels._attention_meaning import Attention, Sequence
+from tirsched.tir_kernels._indexing import f32
 from tirsched.tir_kernels._loops import assign, each, function, in_order, scratch, when
 
 LOWEST = -3.4028234663852886e38  # finite, so that a row without keys makes no inf - inf
@@ -22,12 +23,12 @@ def plain_attention(attention: Attention) -> tirx.PrimFunc:
         if attention.softcap:
             logit = attention.softcap * tirx.tanh(logit / attention.softcap)
         if "bias" in attention:
-            logit += _f32(attention.of_score("bias", sequence.b, head, i, j))
+            logit += f32(attention.of_score("bias", sequence.b, head, i, j))
         weight, kept = tirx.exp(score - largest), tirx.exp(previous - largest)
 
         def add_term(d: Expr) -> Stmt:
             query = attention.of_query("q", sequence, i, head, d)
-            return assign(score, score + _f32(query) * _f32(key(d)))
+            return assign(score, score + f32(query) * f32(key(d)))
 
         steps = in_order(
             assign(score, zero),
@@ -36,7 +37,7 @@ def plain_attention(attention: Attention) -> tirx.PrimFunc:
             assign(previous, largest),
             assign(largest, tirx.max(largest, score)),
             assign(total, total * kept + weight),
-            each("d", dim, lambda d: assign(sums[d], sums[d] * kept + weight * _f32(value(d)))),
+            each("d", dim, lambda d: assign(sums[d], sums[d] * kept + weight * f32(value(d)))),
         )
         if "mask" not in attention:
             return steps
@@ -79,7 +80,3 @@ def plain_attention(attention: Attention) -> tirx.PrimFunc:
     stages = [for_queries(attention.kv_heads, append)] if "new_k" in attention else []
     body = in_order(*stages, for_queries(attention.heads, attend))
     return function(list(attention.tensors.values()), [state, sums], body)
-
-
-def _f32(value: Expr) -> Expr:
-    return value.astype("float32")

@@ -11,8 +11,7 @@ from typing import NamedTuple, TypeAlias
 from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr
 
-Index: TypeAlias = Expr | int
-Keep: TypeAlias = Callable[[Expr], Expr]  # may hold a value in a register
+from tirsched.tir_kernels._indexing import Index, Keep, at, clamp, i32, i64, span
 
 
 class Sequence(NamedTuple):
@@ -89,34 +88,29 @@ class Attention:
     def sequence(self, b: Expr, keep: Keep = lambda value: value) -> Sequence:
         """Lengths and offsets are clamped, so that bad ones never lead outside a tensor."""
 
-        def span(offsets: str, size: Expr) -> tuple[Expr, Expr]:
-            if offsets not in self:
-                return _i32(0), _i32(size)
-            first = keep(_clamp(_at(self[offsets], b), 0, size))
-            return first, keep(keep(_clamp(_at(self[offsets], b + 1), first, size)) - first)
-
-        first_key, keys = span("kv_offsets", self.capacity)
+        first_key, keys = span(self.tensors.get("kv_offsets"), b, self.capacity, keep)
         if "lengths" in self:
-            keys = keep(_clamp(_at(self["lengths"], b), 0, keys))
-        return Sequence(b, *span("q_offsets", self["q"].shape[-3]), first_key, keys)
+            keys = keep(clamp(at(self["lengths"], b), 0, keys))
+        queries = span(self.tensors.get("q_offsets"), b, self["q"].shape[-3], keep)
+        return Sequence(b, *queries, first_key, keys)
 
     def visible(self, sequence: Sequence, i: Expr) -> tuple[Expr, Expr]:
         """Query `i` sees the keys from the first value up to the second, which may be lower."""
         position = i if self.top_left else i + (sequence.keys - sequence.queries)
-        first = tirx.max(position - (self.window - 1), 0) if self.window else _i32(0)
+        first = tirx.max(position - (self.window - 1), 0) if self.window else i32(0)
         ahead = 1 if self.causal else self.window
         return first, tirx.min(position + ahead, sequence.keys) if ahead else sequence.keys
 
     def of_query(self, name: str, sequence: Sequence, i: Index, *rest: Index) -> ir.TensorLoad:
         """An element of a tensor that has an entry for each query."""
         leading = [sequence.first_query + i] if self.packed else [sequence.b, i]
-        return _at(self[name], *leading, *rest)
+        return at(self[name], *leading, *rest)
 
     def page_id(self, sequence: Sequence, j: Index) -> Expr:
-        return _at(self["table"], sequence.b, j // self.page)
+        return at(self["table"], sequence.b, j // self.page)
 
     def nearest_page(self, sequence: Sequence, j: Index) -> Expr:
-        return _clamp(self.page_id(sequence, j), 0, self["pages"].shape[0] - 1)
+        return clamp(self.page_id(sequence, j), 0, self["pages"].shape[0] - 1)
 
     def key_row(
         self, name: str, sequence: Sequence, j: Expr, head: Index, keep: Keep = lambda value: value
@@ -124,17 +118,17 @@ class Attention:
         """Row `j`, which is below `capacity`, of "k" or "v"."""
         if self.page:
             pages, page = self["pages"], keep(self.nearest_page(sequence, j))
-            return lambda d: _at(pages, page, "kv".index(name), head, j % self.page, d)
+            return lambda d: at(pages, page, "kv".index(name), head, j % self.page, d)
         leading = [sequence.first_key + j] if "kv_offsets" in self else [sequence.b, j]
-        return lambda d: _at(self[name], *leading, head, d)
+        return lambda d: at(self[name], *leading, head, d)
 
     def broadcast_index(self, name: str, b: Index, head: Index, i: Index, j: Index) -> list[Expr]:
         values = {"1": 0, "b": b, "h": head, "g": head // self.group, "q": i, "k": j}
-        return [_i64(values[letter]) for letter in self.axes[name]]
+        return [i64(values[letter]) for letter in self.axes[name]]
 
     def of_score(self, name: str, b: Index, head: Index, i: Index, j: Index) -> ir.TensorLoad:
         """An element of the mask or the bias."""
-        return _at(self[name], *self.broadcast_index(name, b, head, i, j))
+        return at(self[name], *self.broadcast_index(name, b, head, i, j))
 
     def append(self, sequence: Sequence, i: Expr, head: Index, copy: "Copy") -> tirx.Stmt:
         """Puts new token `i` among its sequence's last keys, if that place exists."""
@@ -150,27 +144,10 @@ class Attention:
         )
         if self.page:
             page = self.page_id(sequence, j)
-            exists = tirx.all(page >= 0, _i64(page) < self["pages"].shape[0])
+            exists = tirx.all(page >= 0, i64(page) < self["pages"].shape[0])
             statement = tirx.IfThenElse(exists, statement, None)
         return tirx.IfThenElse(j >= 0, statement, None)
 
 
 Row: TypeAlias = Callable[[Index], ir.TensorLoad]
 Copy: TypeAlias = Callable[[Row, Row], tirx.Stmt]  # target, source
-
-
-def _i32(value: Index) -> Expr:
-    known = isinstance(value, int | tirx.IntImm)
-    return tirx.const(int(value), "int32") if known else value.astype("int32")  # type: ignore[union-attr]
-
-
-def _i64(value: Index) -> Expr:
-    return tirx.const(value, "int64") if isinstance(value, int) else value.astype("int64")
-
-
-def _at(tensor: Buffer, *index: Index) -> ir.TensorLoad:
-    return tirx.BufferLoad(tensor, [_i64(at) for at in index])
-
-
-def _clamp(value: Expr, low: Index, high: Index) -> Expr:
-    return tirx.min(tirx.max(value, _i32(low)), _i32(high))

@@ -1,6 +1,7 @@
 """Plain loops, for kernels whose bounds are data and so have no tensor expression."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tvm import ir, s_tir, tirx
 from tvm.tirx import Buffer, Expr, Stmt
@@ -10,6 +11,13 @@ def each(name: str, count: Expr | int, body: Callable[[Expr], Stmt]) -> Stmt:
     counter = tirx.Var(name, "int32")
     extent = tirx.const(count, "int32") if isinstance(count, int) else count.astype("int32")
     return tirx.For(counter, tirx.const(0, "int32"), extent, tirx.ForKind.SERIAL, body(counter))
+
+
+def grid(counts: Sequence[Expr | int], body: Callable[..., Stmt]) -> Stmt:
+    """A nest of loops, whose counters `body` receives from the outermost."""
+    if not counts:
+        return body()
+    return each("i", counts[0], lambda counter: grid(counts[1:], partial(body, counter)))
 
 
 def when(condition: Expr, body: Stmt) -> Stmt:
@@ -24,8 +32,8 @@ def assign(target: ir.TensorLoad, value: Expr) -> Stmt:
     return tirx.BufferStore(target.source, value, target.indices)
 
 
-def scratch(name: str, *shape: int) -> Buffer:
-    return tirx.decl_buffer(shape, "float32", name, scope="local", layout=None)
+def scratch(name: str, size: int) -> Buffer:
+    return tirx.decl_buffer((size,), "float32", name, scope="local", layout=None)
 
 
 def function(tensors: Sequence[Buffer], buffers: Sequence[Buffer], body: Stmt) -> tirx.PrimFunc:

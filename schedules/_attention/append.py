@@ -4,7 +4,8 @@ from tvm import tirx
 
 from tirsched.schedules import _blocks as blocks
 from tirsched.schedules._attention.feed import plainly_read
-from tirsched.schedules._attention.work import Work, kept
+from tirsched.schedules._tiles.code import kept
+from tirsched.schedules._attention.work import Work
 from tirsched.schedules._hardware import Gpu
 from tirsched.schedules._tiles import code, launch, memory
 from tirsched.schedules._tiles.copy import PIECE
@@ -20,7 +21,10 @@ def emit_append(attention: Attention, gpu: Gpu) -> None:
     with launch.kernel(gpu, work.count, _THREADS, 0) as cta:
         cta.await_previous_kernel(plainly_read(attention))
         sequence, query = work.numbered(cta.index)
-        with code.when(query < sequence.queries), code.loop(-(-pieces // _THREADS), "turn") as turn:
+        with (
+            code.when(tirx.all(query >= 0, query < sequence.queries)),
+            code.loop(-(-pieces // _THREADS), "turn") as turn,
+        ):
             piece = kept(turn * _THREADS + cta.thread)
 
             def copy_piece(target: Row, source: Row) -> tirx.Stmt:

@@ -8,7 +8,8 @@ from tvm import tirx
 from tvm.tirx import Expr
 
 from tirsched.schedules import _expr as ex
-from tirsched.schedules._attention.work import Tile, Work, kept
+from tirsched.schedules._tiles.code import kept
+from tirsched.schedules._attention.work import Tile, Work
 from tirsched.schedules._hardware import WARP, Gpu, ceil_div
 from tirsched.schedules._tiles import code, launch, memory
 

@@ -19,7 +19,7 @@ from tirsched.schedules._attention.problem import Mma, Problem, Wgmma
 from tirsched.schedules._attention.splits import Splits
 from tirsched.schedules._attention.work import Work
 from tirsched.schedules._checks import require as host_check
-from tirsched.schedules._hardware import Gpu
+from tirsched.schedules._hardware import Gpu, power_of_two
 from tirsched.schedules._identify import arguments_of
 from tirsched.schedules._product.stages import Declined
 from tirsched.schedules._rule import Branch, Case, Rule
@@ -56,15 +56,15 @@ class AttentionCase(Case[Config]):
         names = ["q", "k", "v", "out", *["bias"] * tiled]
         addressable = all(tensors.layout(attention, name) is not None for name in names)
         return Problem(
-            batch=_power_of_two(self.batch),
-            q_len=_power_of_two(self.q_len),
-            kv_len=_power_of_two(self.kv_len),
+            batch=power_of_two(self.batch),
+            q_len=power_of_two(self.q_len),
+            kv_len=power_of_two(self.kv_len),
             heads=attention.heads,
             kv_heads=attention.kv_heads,
             dim=attention.dim,
             dtype=attention.dtype,
             causal=attention.causal,
-            window=_power_of_two(attention.window),
+            window=power_of_two(attention.window),
             softcap=bool(attention.softcap),
             mask="mask" in attention,
             bias="tiles" if tiled else "elements" * ("bias" in attention),
@@ -96,8 +96,7 @@ class AttentionCase(Case[Config]):
                 hopper.emit(work, problem, config, summary, gpu)
             else:
                 resident = model.occupancy(problem, self.sizes, config, gpu).ctas_per_sm
-                kernel = ampere.Kernel(work, problem, config, summary, splits)
-                kernel.emit(gpu, min(resident, max(config.spread, 2)))
+                ampere.Kernel(work, problem, config, summary, splits).emit(gpu, resident)
         return s_tir.Schedule(blocks.with_body(self.func, blocks.sequence(statements)))
 
     def explain(self, config: Config) -> dict[str, str]:
@@ -118,10 +117,6 @@ class AttentionCase(Case[Config]):
             **use.explain(),
             "registers": f"{model.registers(self.problem, config)} (model)",
         }
-
-
-def _power_of_two(size: int | None) -> int:
-    return 1 << (size - 1).bit_length() if size else 0
 
 
 def _size_checks(attention: Attention, ctas: Expr, workspace: Expr) -> list[tirx.Stmt]:

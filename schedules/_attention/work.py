@@ -8,15 +8,12 @@ from tvm.tirx import Expr
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._hardware import ceil_div, round_up
 from tirsched.schedules._tiles import code
-from tirsched.schedules._tiles.code import Value
+from tirsched.schedules._tiles.code import Value, kept
 from tirsched.schedules._tiles.fragment import BAND
+from tirsched.schedules._tiles.order import owner_of
 from tirsched.tir_kernels._attention_meaning import Attention, Sequence
 
 _SECTION_BYTES = 24 << 20  # of keys and values that are in use at once, and should stay in L2
-
-
-def kept(value: Expr) -> Expr:
-    return value if ex.static(value) is not None else code.variable("kept", value)
 
 
 @dataclass(frozen=True)
@@ -83,23 +80,18 @@ class Work:
 
     def _packed_place(self, row_tile: Expr) -> tuple[Expr, Expr]:
         """Sequence `b` numbers its tiles from `first row // rows + b`, which only grows."""
-        low, first = code.variable("low", 0), code.variable("first_tile", 0)
-        high = code.variable("high", ex.i32(self.attention.batch))
-        with code.repeat_while(high - low > 1):
-            middle = code.variable("middle", low + (high - low) // 2)
-            start = kept(
-                self.attention.sequence(middle).first_query * self.fan // self.rows + middle
-            )
-            with code.when(start <= row_tile):
-                code.assign(low, middle)
-                code.assign(first, start)
-            with code.otherwise():
-                code.assign(high, middle)
-        return low, row_tile - first
+        attention = self.attention
+        return owner_of(
+            row_tile,
+            attention.batch,
+            lambda b: attention.sequence(b).first_query * self.fan // self.rows + b,
+        )
 
     def exists(self, tile: Tile) -> Expr | bool:
         """Packed sequences get a few tiles more than they need."""
-        return not self.attention.packed or self.has(tile, tirx.max(tile.row, 0))
+        return not self.attention.packed or self.has(
+            tile, tirx.max(tile.row, tirx.min(tile.row + self.rows - 1, 0))
+        )
 
     def has(self, tile: Tile, row: Expr) -> Expr:
         return tirx.all(row >= 0, row < tile.sequence.queries * self.fan)

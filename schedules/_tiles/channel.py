@@ -45,7 +45,7 @@ class End:
         return self._channel.notes + self._at.slot * _NOTE_BYTES
 
     def claim(self, size: int, note: Sequence[Expr] = ()) -> Expr:
-        """Waits for the slot and writes the note. Returns the barrier for `size` bytes of copies."""
+        """Waits for the slot and writes the note. Returns the barrier for `size` bytes."""
         self._ring.await_free(self._at)
         for at in range(0, len(note), 4):
             memory.store_shared(self.note + 4 * at, note[at : at + 4])

@@ -108,6 +108,11 @@ def variable(name: str, value: Value, dtype: str | None = None) -> Expr:
     return registers(name, 1, dtype, value)[0]
 
 
+def kept(value: Expr) -> Expr:
+    """`value` in a register, unless it is a constant."""
+    return value if static(value) is not None else variable("kept", value)
+
+
 def assign(register: ir.TensorLoad, value: Value | float) -> None:
     dtype = dtype_of(register)
     value = tirx.const(value, dtype) if isinstance(value, float) else cast(dtype, value)

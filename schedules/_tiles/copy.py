@@ -11,6 +11,7 @@ from tirsched.schedules import _expr as ex
 from tirsched.schedules._tiles import code, halves, memory
 from tirsched.schedules._tiles.code import Value
 from tirsched.schedules._tiles.launch import Cta
+from tirsched.schedules._tiles.product import publish_to_products
 from tirsched.schedules._tiles.shared import SharedTile
 
 PIECE = 8  # 16-bit values in 16 bytes
@@ -79,8 +80,8 @@ class Pieces:
             exists = ex.all_of([row.exists, columns is None or column < columns])
             _start_copy(address, row.element(column), exists)
 
-    def store(self, target: Window) -> None:
-        for row, column, address in self.each():
+    def store(self, target: Window, offset: Value = 0) -> None:
+        for row, column, address in self.each(offset):
             words = memory.load_shared(address, 4)
             with code.when(target.has(row, column)):
                 memory.store_global(target.element(row, column), words)
@@ -94,8 +95,14 @@ class Ring:
     """
 
     def __init__(
-        self, cta: Cta, slots: int, size: int, fetch: Callable[[int, Value], None]
+        self,
+        cta: Cta,
+        slots: int,
+        size: int,
+        fetch: Callable[[int, Value], None],
+        for_wgmma: bool = False,
     ) -> None:
+        self._for_wgmma = for_wgmma
         self._cta, self._slots, self._size, self._fetch = cta, slots, size, fetch
         for item in range(slots - 1):
             fetch(item, item * size)
@@ -105,6 +112,7 @@ class Ring:
     def next(self) -> Expr:
         """Waits for the next item, and refills the slot of the one before. Returns its offset."""
         wait(self._slots - 2)
+        publish_to_products(self._for_wgmma)
         self._cta.sync()
         self._fetch(self._items, self._offset)
         commit()
@@ -114,11 +122,14 @@ class Ring:
         return self._offset
 
 
+def start_piece(address: Expr, first: Expr, size: Value) -> None:
+    """Copies `size` bytes, and fills the rest of 16 with zeros."""
+    name = "cp.async.cg.shared.global.L2::128B"
+    code.ptx(name, ex.u32(address), tirx.address_of(first), 16, ex.u32(size))
+
+
 def _start_copy(address: Expr, first: Expr, exists: Expr) -> None:
-    size = ex.u32(code.select(exists, 16, 0))
-    code.ptx(
-        "cp.async.cg.shared.global.L2::128B", ex.u32(address), tirx.address_of(first), 16, size
-    )
+    start_piece(address, first, code.select(exists, 16, 0))
 
 
 def _element_or_zero(source: Window, row: Expr, column: Expr) -> Expr:

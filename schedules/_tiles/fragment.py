@@ -56,6 +56,12 @@ class Fragment:
     def block(self, band: int, block: int) -> list[Expr]:
         return self.bands[band][4 * block : 4 * block + 4]
 
+    def column_range(self, first: int, columns: int) -> "Fragment":
+        bands = [band[first // 2 : (first + columns) // 2] for band in self.bands]
+        return Fragment(
+            bands, self.lane, self.first_row, self.first_column + first, self.band_stride
+        )
+
     def band_row(self, band: int) -> Value:
         return self.first_row + band * self.band_stride
 

@@ -81,6 +81,13 @@ def from_lane(value: Expr, lane: Value) -> Expr:
     return code.computed("shfl_sync.idx.b32", dtype_of(value), value, u32(lane), u32(31), ALL_LANES)
 
 
+def from_before(value: Expr, distance: int) -> Expr:
+    """`value` of the lane `distance` lower; a lane with none keeps its own."""
+    return code.computed(
+        "shfl_sync.up.b32", dtype_of(value), value, u32(distance), u32(0), ALL_LANES
+    )
+
+
 def ballot(condition: Expr) -> Expr:
     """A bit for each lane."""
     vote = T.ptx.pred(i32(code.variable("vote", condition)))

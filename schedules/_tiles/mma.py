@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tvm.tirx import Expr
 
 from tirsched.schedules._expr import u32
-from tirsched.schedules._tiles import code
+from tirsched.schedules._tiles import code, memory
 from tirsched.schedules._tiles.code import Value
 from tirsched.schedules._tiles.fragment import BAND, Fragment
 from tirsched.schedules._tiles.halves import PTX_TYPE
@@ -31,7 +31,8 @@ def multiply(dtype: str, c: Fragment, a: Slice, b: Slice) -> None:
 class SliceReader:
     """Reads `count` rows of the left operand, or columns of the right, from `first` on.
 
-    `side` is "a", "b" for a tile stored [columns, depth], or "b_transposed" for [depth, columns].
+    `side` is "a" or "b" for a tile whose rows run along the depth, else "a_transposed" or
+    "b_transposed".
     """
 
     def __init__(
@@ -43,13 +44,14 @@ class SliceReader:
         count: int,
         first_depth: Value = 0,
     ) -> None:
-        self.count, self.transposed = count, side == "b_transposed"
+        self.count, self.transposed = count, side.endswith("transposed")
         # Each eight lanes give the rows of one 8x8 matrix.
-        if side == "b":
+        if side in ("b", "a_transposed"):
             row, column = lane % 8 + lane // 16 * 8, lane // 8 % 2 * 8
         else:
             row, column = lane % 16, lane // 16 * 8
         origin = (first_depth, first) if self.transposed else (first, first_depth)
+        self.lane, self.origin = lane, origin
         self.cursor = tile.cursor(origin[0] + row, origin[1] + column)
 
     def empty(self) -> Slice:
@@ -63,3 +65,18 @@ class SliceReader:
             place = (16 * step, BAND * index) if self.transposed else (BAND * index, 16 * step)
             code.ptx(name, *group, u32(cursor.address(*place)))
         return registers
+
+    def write(self, step: int, words: Sequence[Expr], hopper: bool) -> None:
+        """The reverse of `read`, for 16 rows of a left operand."""
+        place = (16 * step, 0) if self.transposed else (0, 16 * step)
+        if hopper:
+            name = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * self.transposed}.shared.b16"
+            return code.ptx(name, u32(self.cursor.address(*place)), *words)
+        row, column = self.origin
+        cursor = self.cursor.tile.cursor(row + self.lane // 4, column + self.lane % 4 * 2)
+        for index, word in enumerate(words):
+            down, across = index % 2 * 8, index // 2 * 8
+            if self.transposed:
+                word = code.computed("movmatrix.sync.aligned.m8n8.trans.b16", "uint32", word)
+                down, across = across, down
+            memory.store_shared(cursor.address(place[0] + down, place[1] + across), [word])

@@ -1,6 +1,6 @@
 """The tile scheduler: how many CTAs there are, and which tiles each takes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -31,6 +31,20 @@ def banded(index: Expr, row_tiles: Value, column_tiles: Value, band: int) -> tup
     return number * band + row, code.select(
         number % 2 == 0, column, ex.i32(column_tiles) - 1 - column
     )
+
+
+def owner_of(index: Expr, count: Expr, first_of: Callable[[Expr], Expr]) -> tuple[Expr, Expr]:
+    """Which of `count` packed sequences has tile `index`, and how far that is from its first.
+
+    `first_of` must only grow. The distance is negative before the first sequence's tiles.
+    """
+    low, high = code.variable("low", 0), code.variable("high", ex.i32(count))
+    with code.repeat_while(high - low > 1):
+        middle = code.variable("middle", low + (high - low) // 2)
+        reached = code.variable("reached", first_of(middle) <= index)
+        code.assign(low, code.select(reached, middle, low))
+        code.assign(high, code.select(reached, high, middle))
+    return low, code.variable("within", index - first_of(low))
 
 
 @dataclass(frozen=True)

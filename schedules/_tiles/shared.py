@@ -56,6 +56,11 @@ class SharedTile:
         """`first` must be a multiple of 8."""
         return dataclasses.replace(self.moved(first * self.swizzle), rows=rows)
 
+    def column_range(self, first: int, columns: int) -> "SharedTile":
+        """Whole panels."""
+        moved = self.moved(first // self.panel_columns * self.panel_bytes)
+        return dataclasses.replace(moved, columns=columns)
+
     def cursor(self, row: Value, column: Value) -> "Cursor":
         row, byte = i32(row), i32(column) * ITEM
         permutation = row * self.swizzle // 128 % (self.swizzle // 16) * 16

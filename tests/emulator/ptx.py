@@ -190,6 +190,11 @@ class Instruction:
         matrices = matrices.transpose(0, 2, 1) if "trans" in self.words else matrices
         memory.write(offsets, matrices.reshape(32, 8))
 
+    def movmatrix(self):
+        self.whole_warp()
+        matrix = self.get(1).copy().view(np.uint16).reshape(8, 8)
+        self.put(0, matrix.T.reshape(64).copy().view(np.uint32))
+
     def mapa(self):
         self.put(0, self.get(1) % np.uint32(PEER_STRIDE) + self.get(2) * np.uint32(PEER_STRIDE))
 
@@ -198,6 +203,7 @@ class Instruction:
         present = self.get(3)[self.warp.mask] > 0
         values = np.zeros((len(places), 4), np.uint32)
         values[present] = source.read(offsets[present], np.uint32, 4)
+        values[4 * np.arange(4) >= self.get(3)[self.warp.mask, None]] = 0
         target.poison(places, 16)
         self.warp.open["copy"].append(partial(target.write, places, values))
 

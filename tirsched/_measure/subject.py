@@ -32,6 +32,10 @@ class Subject(ABC):
     @abstractmethod
     def peers(self) -> list[tuple[str, Call]]: ...
 
+    def fresh(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """With a copy of each input that a call changes."""
+        return list(inputs)
+
     def bytes_read(self, inputs: Sequence[Tensor]) -> int:
         return sum(tensor.nbytes for tensor in inputs)
 
@@ -47,6 +51,7 @@ class Checker:
     """
 
     def __init__(self, subject: Subject, inputs: list[Tensor] | None = None) -> None:
+        self.subject = subject
         self.inputs = subject.inputs() if inputs is None else inputs
         self.exact = subject.compute(self.inputs, torch.float64)
         self.plain = subject.compute(self.inputs, subject.dtype)
@@ -59,10 +64,10 @@ class Checker:
     def check(self, call: Call, rerun: bool = True) -> float:
         """The first output's relative error norm. Raises `WrongResult`."""
         first = second = self.outputs()
-        call(*self.inputs, *first)
+        call(*self.subject.fresh(self.inputs), *first)
         if rerun:
             second = self.outputs()
-            call(*self.inputs, *second)
+            call(*self.subject.fresh(self.inputs), *second)
         for got, again, exact, allowed in zip(first, second, self.exact, self.allowed, strict=True):
             error = largest_error(got, exact)
             if not error <= allowed:

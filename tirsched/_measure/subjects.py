@@ -3,12 +3,16 @@
 from tirsched._measure.attention import Attention
 from tirsched._measure.gemm import Gemm, GroupedGemm
 from tirsched._measure.gemv import Gemv, MoeGemv
+from tirsched._measure.ssd import ChunkScan, Ssd, SsdStep
 from tirsched._measure.subject import Subject
 from tirsched._workload import Workload
 
 _SUBJECTS: dict[str, type[Subject]] = {
     "attention": Attention,
     "paged_attention": Attention,
+    "ssd": Ssd,
+    "chunk_scan": ChunkScan,
+    "ssd_step": SsdStep,
     "gemm": Gemm,
     "grouped_gemm": GroupedGemm,
     "gemv": Gemv,

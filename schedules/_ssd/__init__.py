@@ -1,0 +1,1 @@
+"""The rule for Mamba-2's scan."""
