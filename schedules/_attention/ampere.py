@@ -15,10 +15,10 @@ from tirsched.schedules._attention.scores import Scores
 from tirsched.schedules._attention.softmax import Softmax, rescale, rescale_if_needed
 from tirsched.schedules._attention.splits import Splits
 from tirsched.schedules._attention.walk import Span, Walk
-from tirsched.schedules._tiles.code import kept
 from tirsched.schedules._attention.work import Work
 from tirsched.schedules._hardware import WARP, Gpu
 from tirsched.schedules._tiles import code, copy, launch, memory, mma, outlet, shared
+from tirsched.schedules._tiles.code import kept
 from tirsched.schedules._tiles.fragment import BAND, Fragment, across_row, fold
 from tirsched.schedules._tiles.shared import SharedTile
 from tirsched.schedules._tiles.split_sum import sum_parts

@@ -4,10 +4,10 @@ from tvm import tirx
 
 from tirsched.schedules import _blocks as blocks
 from tirsched.schedules._attention.feed import plainly_read
-from tirsched.schedules._tiles.code import kept
 from tirsched.schedules._attention.work import Work
 from tirsched.schedules._hardware import Gpu
 from tirsched.schedules._tiles import code, launch, memory
+from tirsched.schedules._tiles.code import kept
 from tirsched.schedules._tiles.copy import PIECE
 from tirsched.tir_kernels._attention_meaning import Attention, Row
 

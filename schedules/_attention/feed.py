@@ -10,11 +10,11 @@ from tirsched.schedules._attention import tensors
 from tirsched.schedules._attention.mask import MaskSummary
 from tirsched.schedules._attention.problem import Problem, Wgmma
 from tirsched.schedules._attention.walk import Span, Walk
-from tirsched.schedules._tiles.code import kept
 from tirsched.schedules._attention.work import Tile, Work
 from tirsched.schedules._hardware import Gpu
 from tirsched.schedules._tiles import code, launch, memory, ring, tma
 from tirsched.schedules._tiles.channel import Channel, End, channel_bytes, stage_bytes
+from tirsched.schedules._tiles.code import kept
 from tirsched.schedules._tiles.order import TileQueue
 from tirsched.tir_kernels._attention_meaning import Attention, Sequence
 

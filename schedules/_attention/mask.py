@@ -8,10 +8,10 @@ from tvm import tirx
 from tvm.tirx import Expr
 
 from tirsched.schedules import _expr as ex
-from tirsched.schedules._tiles.code import kept
 from tirsched.schedules._attention.work import Tile, Work
 from tirsched.schedules._hardware import WARP, Gpu, ceil_div
 from tirsched.schedules._tiles import code, launch, memory
+from tirsched.schedules._tiles.code import kept
 
 EMPTY, PARTIAL, FULL = 0.0, 1.0, 2.0
 WORD = 32

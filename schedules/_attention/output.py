@@ -7,9 +7,9 @@ from tvm.tirx import Expr
 
 from tirsched.schedules._attention import tensors
 from tirsched.schedules._attention.softmax import Softmax, inverse, rescale
-from tirsched.schedules._tiles.code import kept
 from tirsched.schedules._attention.work import Tile, Work
 from tirsched.schedules._tiles import code, launch, outlet, tma
+from tirsched.schedules._tiles.code import kept
 from tirsched.schedules._tiles.copy import Window
 from tirsched.schedules._tiles.fragment import BAND, Fragment
 from tirsched.schedules._tiles.shared import SharedTile

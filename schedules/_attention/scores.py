@@ -9,9 +9,9 @@ from tvm.tirx import Expr
 
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._attention.mask import WORD, MaskSummary
-from tirsched.schedules._tiles.code import kept
 from tirsched.schedules._attention.work import Tile, Work
 from tirsched.schedules._tiles import code, halves, memory, mma
+from tirsched.schedules._tiles.code import kept
 from tirsched.schedules._tiles.fragment import BAND, Fragment
 from tirsched.schedules._tiles.shared import SharedTile
 

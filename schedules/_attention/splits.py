@@ -8,10 +8,10 @@ from tvm.tirx import Expr
 
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._attention.softmax import Softmax, inverse
-from tirsched.schedules._tiles.code import kept
 from tirsched.schedules._attention.work import Tile, Work
 from tirsched.schedules._hardware import WARP, Gpu, ceil_div, round_up
 from tirsched.schedules._tiles import code, halves, launch, memory
+from tirsched.schedules._tiles.code import kept
 from tirsched.schedules._tiles.fragment import Fragment
 
 LEAST_KEYS = 256  # a shorter split saves less than the merge costs

@@ -5,10 +5,10 @@ from tvm.tirx import Expr
 
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._attention.mask import PARTIAL, MaskSummary
-from tirsched.schedules._tiles.code import kept
 from tirsched.schedules._attention.work import Tile, Work
 from tirsched.schedules._hardware import WARP, ceil_div
 from tirsched.schedules._tiles import code, launch
+from tirsched.schedules._tiles.code import kept
 
 
 class Span:

@@ -9,7 +9,7 @@ from tirsched.schedules._ssd.problem import Problem, Rows
 from tirsched.schedules._ssd.terms import LOG2_E, decay, gate, plainly_read, widened
 from tirsched.schedules._tiles import code, copy, halves, launch, memory, mma, outlet, shared
 from tirsched.schedules._tiles.code import Value
-from tirsched.schedules._tiles.fragment import BAND, Fragment, empty_operand
+from tirsched.schedules._tiles.fragment import BAND, Fragment
 from tirsched.schedules._tiles.order import owner_of
 from tirsched.schedules._tiles.product import TileProduct
 from tirsched.schedules._tiles.shared import SharedTile, tile_bytes
@@ -161,62 +161,56 @@ class Kernel:
                     copy.start_piece(address, at(scan[name], b, head, chunk, first), size)
         code.assign(self.fetched, self.fetched + 1)
 
-    def _places(self, columns: int) -> list[tuple[Expr, Expr, Expr]]:
-        """A zeroed left operand's words, each with its row and first column."""
-        rows, lane_column = [line.row for line in self.y.lines], self.cta.lane % 4 * 2
-        words = [word for step in empty_operand(1, columns, fill=0)[0] for word in step]
-        return [
-            (word, rows[index % 2], lane_column + index // 2 * 8)
-            for index, word in enumerate(words)
-        ]
-
     def _load_cb(self) -> list[list[Expr]]:
         """What lies above the diagonal becomes zero here, once for all heads."""
-        scan, places = self.scan, self._places(self.scan.chunk)
-        wide = str(scan["CB"].dtype) == "float32"
+        scan, cb = self.scan, self.scan["CB"]
+        wide, first = str(cb.dtype) == "float32", code.kept(self.y.lane_column)
+        rows = [code.kept(line.row) for line in self.y.lines]
+        reach = [code.kept(code.select(row < self.tokens, row - first, -1)) for row in rows]
+        places = _operand_places(scan.chunk)
         loaded = [
-            code.registers("wide", 2, "float32", 0.0) if wide else [word] for word, _, _ in places
+            code.registers("cb", 1 + wide, "float32" if wide else "uint32", 0) for _ in places
         ]
-        for registers, (_, row, column) in zip(loaded, places, strict=True):
-            with code.when(tirx.all(column <= row, row < self.tokens)):
-                memory.load_global(registers, at(scan["CB"], *self.place, self.group, row, column))
-        for registers, (word, row, column) in zip(loaded, places, strict=True):
-            pair = halves.pack(scan.dtype, *registers) if wide else word
-            code.assign(word, code.select(column < row, pair, pair & ex.u32(0xFFFF)))
-        return _in_fours([word for word, _, _ in places])
+        for block in range(0, scan.chunk, ROWS):
+            with code.when(self.y.first_row >= block):
+                for registers, (half, step) in list(zip(loaded, places, strict=True))[
+                    block // 4 : (block + ROWS) // 4
+                ]:
+                    place = at(cb, *self.place, self.group, rows[half], ex.i64(first) + step)
+                    memory.load_global(registers, place)
+        words = []
+        for registers, (half, step) in zip(loaded, places, strict=True):
+            pair = halves.pack(scan.dtype, *registers) if wide else registers[0]
+            low = code.select(reach[half] >= step, pair & ex.u32(0xFFFF), ex.u32(0))
+            words.append(code.variable("cb", code.select(reach[half] > step, pair, low)))
+        return _in_fours(words)
 
     def _load_c(self) -> list[list[Expr]]:
-        places = self._places(self.scan.state)
-        for word, row, column in places:
+        first, rows = code.kept(self.y.lane_column), [line.row for line in self.y.lines]
+        words = code.registers("c", self.scan.state // 4, fill=0)
+        for half, row in enumerate(rows):
             with code.when(row < self.tokens):
-                token = self.first_token + row
-                memory.load_global(
-                    [word], self.scan.of_token("C", self.sequence, token, self.group, column)
-                )
-        return _in_fours([word for word, _, _ in places])
+                token = code.kept(self.first_token + row)
+                for word, step in zip(words[half::2], range(0, self.scan.state, 8), strict=True):
+                    index = token, ex.i64(self.group), ex.i64(first) + step
+                    memory.load_global([word], self.scan.of_token("C", self.sequence, *index))
+        return _in_fours(words)
 
     def _scan(self, head: Expr, column: Expr, offset: Expr) -> None:
-        scan, y, product, lane = self.scan, self.y, self.product, self.cta.lane
+        scan, y, lane = self.scan, self.y, self.cta.lane
         x, series, steps = self.x.moved(offset), self.series + offset, range(y.columns // 16)
-        product.start(y, [self.c], self.state.moved(offset), scan.state_layout == "np", False)
-        later = [
-            code.variable(
-                "later", memory.load_shared(series + 4 * line.row, 1, "float32")[0] * LOG2_E
-            )
-            for line in y.lines
-        ]
-        skips = self._skips(head, column)
-        own = mma.SliceReader(x, "a", lane, y.first_row, BAND)
-        own_values = (
-            list(widened(scan.dtype, [own.read(step)[0] for step in steps])) if skips else []
-        )
-        first_weights = self._weights(0, later, series)
-        product.wait(0, y)
-        for index, value in enumerate(y.registers):
-            decayed = value * tirx.exp2(later[index // 2 % 2])
-            code.assign(value, decayed + skips[index] * own_values[index] if skips else decayed)
-        # Each block's weights are made while the block before it is multiplied.
-        self._mix(0, first_weights, x, later, series)
+        self.product.start(y, [self.c], self.state.moved(offset), scan.state_layout == "np", False)
+        sums = [memory.load_shared(series + 4 * line.row, 1, "float32")[0] for line in y.lines]
+        later = [code.variable("later", own * LOG2_E) for own in sums]
+        self._mix(0, self._weights(0, later, series), x, later, series)
+        self.product.wait(0, y)
+        if "D" in scan:
+            own = mma.SliceReader(x, "a", lane, y.first_row, BAND)
+            inputs = widened(scan.dtype, [own.read(step)[0] for step in steps])
+            for value, skip, one in zip(
+                y.registers, self._skips(head, column), inputs, strict=True
+            ):
+                code.assign(value, value + skip * one)
         if "z" in scan:
             z = mma.SliceReader(self.z.moved(offset), "a", lane, self.warp * BAND, BAND)
             gate(scan.dtype, y, [z.read(step)[0] for step in steps])
@@ -226,29 +220,30 @@ class Kernel:
     def _mix(
         self, block: int, weights: list[list[Expr]], x: SharedTile, later: list[Expr], series: Expr
     ) -> None:
-        """Adds the blocks from `block` to the diagonal."""
+        """Adds the blocks up to the diagonal. Each one's weights are made under the last product."""
+        y, end = self.y, (block + 1) * ROWS
 
         def start() -> None:
-            self.product.start(
-                self.y, [weights], x.row_range(block * ROWS, ROWS), b_transposed=True
-            )
+            self.product.wait(0, y)
+            for line, own in zip(y.lines, later, strict=True) if block == 0 else ():
+                since_start = code.variable("since_start", tirx.exp2(own))
+                for value in line.values:
+                    code.assign(value, value * since_start)
+            self.product.start(y, [weights], x.row_range(block * ROWS, ROWS), b_transposed=True)
 
-        more = (block + 1) * ROWS < self.scan.chunk and code.kept(
-            self.y.first_row >= (block + 1) * ROWS
-        )
-        if more is not False:
-            with code.when(more):
-                start()
-                following = self._weights(block + 1, later, series)
-                self.product.wait(0, self.y)
-                self._mix(block + 1, following, x, later, series)
-        with code.when(more is False or ~more):
+        if end == self.scan.chunk:
+            return start()
+        with code.when(y.first_row >= end):
             start()
-            self.product.wait(0, self.y)
+            self._mix(block + 1, self._weights(block + 1, later, series), x, later, series)
+        with code.otherwise():
+            start()
 
     def _weights(self, block: int, later: list[Expr], series: Expr) -> list[list[Expr]]:
         scan, words = self.scan, []
-        values = widened(scan.dtype, self.cb[block * ROWS // 16 : (block + 1) * ROWS // 16])
+        own = self.cb[block * ROWS // 16 : (block + 1) * ROWS // 16]
+        # An opaque copy, or the compiler would keep all of CB in float32 between heads.
+        values = widened(scan.dtype, [[halves.permute(w, w, 0x3210) for w in four] for four in own])
         for first in range(block * ROWS, (block + 1) * ROWS, 8):
             place = series + 4 * (first + self.cta.lane % 4 * 2)
             sums, steps = (
@@ -262,15 +257,18 @@ class Kernel:
         return _in_fours(words)
 
     def _skips(self, head: Expr, column: Expr) -> list[Expr]:
-        """D for each of the output's registers; none without D."""
+        """D for each of the output's registers."""
         scan, y = self.scan, self.y
-        if "D" not in scan:
-            return []
         if len(scan["D"].shape) == 1:
             return [code.variable("skip", scan.skip(head, 0))] * len(y.registers)
         places = (tirx.min(column + y.lane_column + step, scan.dim - 1) for step in y.column_steps)
         line = [code.variable("skip", scan.skip(head, p)) for p in places]
         return [line[index // 4 * 2 + index % 2] for index in range(len(y.registers))]
+
+
+def _operand_places(columns: int) -> list[tuple[int, int]]:
+    """For each word of a left operand: which of a lane's two rows, and how far to the right."""
+    return [(half, step) for step in range(0, columns, 8) for half in (0, 1)]
 
 
 def _in_fours(words: list[Expr]) -> list[list[Expr]]:
