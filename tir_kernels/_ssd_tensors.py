@@ -30,7 +30,7 @@ _SIGNATURES = {
 }
 _FLAGS = ("z", "dt_bias", "softplus", "initial_states", "final_states", "lengths", "packed", "xbc")
 # For the arguments that one function has and another lacks.
-_UNSET = dict.fromkeys(_FLAGS, False) | {
+_UNSET: dict[str, Any] = dict.fromkeys(_FLAGS, False) | {
     "chunk": 64,
     "state_dtype": "float32",
     "cb_dtype": None,
@@ -102,7 +102,7 @@ def _declare(scan: Scan, given: dict[str, Any], chunks: tirx.Expr | None) -> dic
         if axis is not None
     ]
     state, apart = ([scan.batch, heads, dim, scan.state], given["state_dtype"]), not given["xbc"]
-    options = {
+    options: dict[str, tuple[Any, list[Any], str]] = {
         "x": (apart, [*row, heads, dim], half),
         "B": (apart, [*row, scan.groups, scan.state], half),
         "C": (apart, [*row, scan.groups, scan.state], half),
@@ -121,7 +121,11 @@ def _declare(scan: Scan, given: dict[str, Any], chunks: tirx.Expr | None) -> dic
     types = {"states": half, "CB": given["cb_dtype"] or half}
     for name, shape in between_stages(scan, chunks).items():
         options[name] = (True, shape, types.get(name, "float32"))
-    return {name: tensor(name, *rest) for name, (wanted, *rest) in options.items() if wanted}
+    return {
+        name: tensor(name, shape, dtype)
+        for name, (wanted, shape, dtype) in options.items()
+        if wanted
+    }
 
 
 def _check(given: dict[str, Any]) -> None:

@@ -220,7 +220,7 @@ class Kernel:
     def _mix(
         self, block: int, weights: list[list[Expr]], x: SharedTile, later: list[Expr], series: Expr
     ) -> None:
-        """Adds the blocks up to the diagonal. Each one's weights are made under the last product."""
+        """Adds blocks up to the diagonal. Each one's weights are made under the last product."""
         y, end = self.y, (block + 1) * ROWS
 
         def start() -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import flex_attention as flex
 from torch.nn.functional import scaled_dot_product_attention
 
 from tirsched._measure.subject import Call, Subject
@@ -170,43 +171,37 @@ class Attention(Subject):
 
     def _flex(self) -> Call:
         """The block mask is built once, outside the timing."""
-        meaning, compiled = (
-            self.meaning,
-            torch.compile(flex_attention.flex_attention, dynamic=False),
-        )
+        meaning, compiled = self.meaning, torch.compile(flex.flex_attention, dynamic=False)
         batch, q_len, kv_len = (self.arguments[name] for name in ("batch", "q_len", "kv_len"))
+        # Plain values, since `torch.compile` cannot trace TVM's objects.
+        axes, group, causal = meaning.axes, meaning.group, meaning.causal
+        window, softcap = meaning.window, meaning.softcap
+        shift = 0 if meaning.top_left else kv_len - q_len
         block_masks: list[Any] = []
 
-        def call(*arguments: Tensor) -> None:
-            tensors = self.named(arguments)
+        def element(tensor: Tensor, letters: str, b: Any, h: Any, i: Any, j: Any) -> Tensor:
+            at = {"1": 0, "b": b, "h": h, "g": h // group, "q": i, "k": j}
+            return tensor[at[letters[0]], at[letters[1]], at[letters[2]], at[letters[3]]]
 
-            def element(name: str, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-                at: dict[str, Any] = {
-                    "1": 0,
-                    "b": b,
-                    "h": h,
-                    "g": h // meaning.group,
-                    "q": i,
-                    "k": j,
-                }
-                return tensors[name][tuple(at[letter] for letter in meaning.axes[name])]
+        def call(*arguments: Tensor) -> None:
+            mask, bias = (self.named(arguments).get(name) for name in ("mask", "bias"))
 
             def visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-                ahead = j - i - (0 if meaning.top_left else kv_len - q_len)
-                seen = element("mask", b, h, i, j) if "mask" in tensors else j >= 0
-                seen = seen & (ahead <= 0) if meaning.causal else seen
-                return seen & (ahead.abs() < meaning.window) if meaning.window else seen
+                seen = j >= 0 if mask is None else element(mask, axes["mask"], b, h, i, j)
+                seen = seen & (j - i <= shift) if causal else seen
+                return seen & ((j - i - shift).abs() < window) if window else seen
 
             def adjust(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-                if meaning.softcap:
-                    score = meaning.softcap * torch.tanh(score / meaning.softcap)
-                return score + element("bias", b, h, i, j) if "bias" in tensors else score
+                score = softcap * torch.tanh(score / softcap) if softcap else score
+                return score if bias is None else score + element(bias, axes["bias"], b, h, i, j)
 
             if not block_masks:
-                by_batch, by_head = (axis != "1" for axis in meaning.axes.get("mask", "11")[:2])
+                by_batch, by_head = (axis != "1" for axis in axes.get("mask", "11")[:2])
                 sizes = batch if by_batch else None, meaning.heads if by_head else None
-                block_masks.append(flex_attention.create_block_mask(visible, *sizes, q_len, kv_len))
+                block_masks.append(
+                    flex.create_block_mask(visible, *sizes, q_len, kv_len, self.device)
+                )
             q, k, v = self._by_head(arguments)
-            compiled(q, k, v, adjust, block_masks[0], meaning.scale, meaning.group > 1)
+            compiled(q, k, v, adjust, block_masks[0], meaning.scale, group > 1)
 
         return call
