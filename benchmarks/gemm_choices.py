@@ -14,11 +14,13 @@ from tirsched._workload import parse_workload
 from tirsched.schedules._gemm.problem import Wgmma
 from tirsched.schedules._rule import no_logs
 
-WIDE = Wgmma(128, 256, warpgroups=2, stages=4, cluster_rows=2)
+WIDE = Wgmma(128, 256, warpgroups=2, stages=4, cluster_rows=2, band=16)
 COMPARISONS = {
     "grouped_gemm:groups=4,m=2048,n=8192,k=8192,dtype=bfloat16": {
         "128x256x64, two warpgroups": WIDE,
-        "128x128x128, one warpgroup": Wgmma(128, 128, 1, stages=3, depth=128, cluster_rows=2),
+        "128x128x128, one warpgroup": Wgmma(
+            128, 128, 1, stages=3, depth=128, cluster_rows=2, band=16
+        ),
     },
     "gemm:m=4096,n=2112,k=7168,dtype=bfloat16": {
         "128x176, last wave 91% full": Wgmma(128, 176, 2, stages=5, cluster_rows=2),

@@ -22,6 +22,7 @@ from tirsched._measure.subject import Checker
 from tirsched._measure.subjects import subject_for
 from tirsched._workload import parse_workload
 from tirsched.schedules._attention.problem import Mma, Wgmma
+from tirsched.schedules._gemv.problem import Lanes
 
 HOPPER, AMPERE, SPLIT = Wgmma(128, 64, 2), Mma(64, 32, 2, 1, 3), Mma(16, 64, 1, 4, 4, spread=4)
 each_form = pytest.mark.parametrize(
@@ -73,7 +74,7 @@ def test_plain_algorithm(text, symbolic):
         (dense(37, 100, "kv_heads=1,causal=1,lse=1", heads=7, dim=24), Mma(128, 64, 4, 1, 2)),
         (dense(70, 72, "bias=1,window=20,softcap=3,dtype=bfloat16", dim=96), AMPERE),
         (dense(3, 777, "kv_heads=2,bias=bgq1,lse=1", batch=2, heads=4, dim=40), SPLIT),
-        (paged(5, 530, "kv_heads=1,page=7,append=1", heads=4, dim=64), Mma(32, 64, 2, 2, 6, 2)),
+        (paged(5, 530, "kv_heads=1,page=7,append=1", heads=4, dim=64), Mma(32, 64, 2, 2, 6, 2, 64)),
         (paged(1, 300, "page=None,split=128,window=150,lse=1", batch=2), SPLIT),
     ],
 )
@@ -315,3 +316,22 @@ def test_a_cache_past_two_to_the_31_elements(config):
     trial["pages"][skipped:] = used
     trial["table"].add_(skipped)
     trial.run()
+
+
+@pytest.mark.gpu
+def test_lengths_from_the_previous_kernel_are_never_stale():
+    trial = trial_of(paged(1, 600, batch=2), "cuda", Mma(16, 64, 1, 4, 4, 2, prefetch=64))
+    (expected,), attend = trial.run(), trial.kernel()
+    # A slow product writes the lengths: all bits clear, or else far above the cache's size.
+    write = kernel_on("cuda", tir_kernels.gemv(n=4, k=2**16), H100, Lanes(1, 32, 1, 1, 0))
+    ones, lengths = expected.new_ones(4, 2**16) / 256, expected.new_zeros(1, 4)
+    trial.tensors["lengths"] = lengths.view(torch.int32)[0]
+    inputs, outs = [ones[:1], ones[:1] * 0], expected.new_full((20, *expected.shape), torch.nan)
+    write(inputs[1], ones, lengths)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for step, out in enumerate(outs):
+            write(inputs[step % 2], ones, lengths)
+            attend(*trial.tensors.values(), out)
+    graph.replay()
+    assert (outs[::2] == expected).all() and not outs[1::2].any()

@@ -22,6 +22,11 @@ FAMILIES = {
         "paged_attention:batch=3,q_len=70,kv_len=150,heads=2,dim=64,packed=1,append=1",
     ],
     "decode": ["paged_attention:batch=2,q_len=3,kv_len=1000,heads=7,kv_heads=1,dim=72,lse=1"],
+    "scan": [
+        "ssd:batch=2,seq=333,heads=2,dim=72,z=1,lengths=1,final_states=1",
+        "chunk_scan:batch=2,seq=333,heads=3,dim=40,packed=1",
+        "ssd_step:batch=2,heads=2,dim=40",
+    ],
     "grouped": ["grouped_gemm:groups=3,m=70,n=136,k=72", "gemm:m=33,n=35,k=37"],
 }
 

@@ -3,6 +3,8 @@
 Blocks of K and of V pass through one ring of slots in turn.
 """
 
+import math
+
 from tvm import tirx
 from tvm.tirx import Expr
 
@@ -15,7 +17,7 @@ from tirsched.schedules._attention.scores import Scores
 from tirsched.schedules._attention.softmax import Softmax, rescale, rescale_if_needed
 from tirsched.schedules._attention.splits import Splits
 from tirsched.schedules._attention.walk import Span, Walk
-from tirsched.schedules._attention.work import Work
+from tirsched.schedules._attention.work import Tile, Work
 from tirsched.schedules._hardware import WARP, Gpu
 from tirsched.schedules._tiles import code, copy, launch, memory, mma, outlet, shared
 from tirsched.schedules._tiles.code import kept
@@ -43,15 +45,42 @@ class Kernel:
         parts = self.splits.count
         with launch.kernel(gpu, work.count * parts, config.threads, size, ctas_per_sm) as cta:
             self.cta, self.arena = cta, cta.shared(size, shared.ALIGNMENT)
-            cta.await_previous_kernel(plainly_read(self.attention))
+            launch.expose(gpu, plainly_read(self.attention), cta.index | cta.thread)
             index, part = code.divide(cta.index, parts)
+            if config.prefetch:
+                with code.when(cta.index < gpu.sms * ctas_per_sm):
+                    guess = work.tile(index)
+                    self._prefetch(guess, self._span(guess, part))
+            cta.await_previous_kernel([])
             self.tile = work.tile(index)
             with code.when(work.exists(self.tile)):
-                span = Span(work, self.tile, config.keys)
-                if self.splits.possible:
-                    span.keep_part(part, ex.i32(parts), self.attention.split)
-                self._finish(*self._attend(span), part)
+                self._finish(*self._attend(self._span(self.tile, part)), part)
         self.splits.emit_merge(gpu)
+
+    def _span(self, tile: Tile, part: Expr) -> Span:
+        span = Span(self.work, tile, self.config.keys)
+        if self.splits.possible:
+            span.keep_part(part, ex.i32(self.splits.count), self.attention.split)
+        return span
+
+    def _prefetch(self, tile: Tile, span: Span) -> None:
+        """Moves the first keys and values into L2 while the previous kernel ends.
+
+        The lengths and the table may still change, which would only waste the prefetch.
+        """
+        attention, config, cta = self.attention, self.config, self.cta
+        rows = math.gcd(attention.page, config.keys)
+        piece = cta.lane * (config.threads // WARP) + cta.warp  # a warp issues its own in turn
+        j = kept(span.end * config.keys - (piece + 1) * rows)
+        wanted = [
+            piece < config.prefetch // rows,
+            j >= span.first * config.keys,
+            j < tile.sequence.keys,
+        ]
+        with code.when(ex.all_of(wanted)):
+            for name in "kv":
+                row = attention.key_row(name, tile.sequence, j, self.work.key_head(tile), kept)
+                memory.prefetch(row(0), shared.tile_bytes(rows, attention.dim))
 
     def _attend(self, span: Span) -> tuple[Fragment, Softmax]:
         config, cta, width, dtype = self.config, self.cta, self.problem.width, self.attention.dtype

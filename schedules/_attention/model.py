@@ -77,7 +77,12 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
     if isinstance(config, Wgmma):
         legal = gpu.hopper and problem.tma and not fixed and _wgmma_fits(problem, config)
     else:
-        legal = _mma_fits(problem, config) and not (problem.split and fixed != bool(config.spread))
+        legal = not config.prefetch or (gpu.hopper and problem.page > 0 and not problem.mask)
+        legal = (
+            legal
+            and _mma_fits(problem, config)
+            and not (problem.split and fixed != bool(config.spread))
+        )
     return legal and occupancy(problem, Sizes(1, 1, 1), config, gpu).ctas_per_sm > 0
 
 
@@ -125,7 +130,8 @@ def _mma_blocks() -> Iterator[Mma]:
     for (rows, down, across), keys, slots, spread in itertools.product(
         warps, (32, 64, 128), (2, 3, 4, 6, 8), range(MOST_SPREAD + 1)
     ):
-        yield Mma(rows, keys, down, across, slots, spread)
+        for prefetch in (0, 64, 128) if rows <= 32 else (0,):
+            yield Mma(rows, keys, down, across, slots, spread, prefetch)
 
 
 def _steps(problem: Problem, sizes: Sizes, config: Config) -> float:
@@ -171,6 +177,7 @@ def estimate_us(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> flo
     memory = _soft_max(moved / gpu.bytes_per_us, moved / in_flight * _LOAD_US)
     # A CTA's start and end are idle time, and so is the draining of what is in flight.
     ends = 0.5 * use.waves / at_once + 0.33 * in_flight / gpu.bytes_per_us
+    ends -= min(config.prefetch * at_once, 128) / 128
     return _soft_max(compute, memory) + ends + _MERGE_US * (parts > 1)
 
 

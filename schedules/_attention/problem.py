@@ -73,6 +73,7 @@ class Mma:
     warp_keys: int  # warps that share a block's keys
     slots: int  # which blocks of K and of V take in turn
     spread: int = 0  # splits the keys until each SM has this many CTAs; 0 never does
+    prefetch: int = 0  # paged keys that move to L2 while the previous kernel ends
 
     @property
     def threads(self) -> int:

@@ -158,7 +158,7 @@ class Flash(Rule):
         if arguments["q_len"] is not None:
             lengths = [(True, arguments["q_len"])]
         else:
-            bounds = sorted({max(16 // meaning.group, 1), FEW_QUERIES})
+            bounds = sorted({max(16 // meaning.group, least) for least in (1, 8, FEW_QUERIES)})
             lengths = [(tokens <= meaning.batch * bound, bound) for bound in bounds]
             lengths.append((True, _TYPICAL.q_len))
         aligned = capacity > 0

@@ -101,6 +101,7 @@ class Splits:
             code.on_host_if(self.merged),
             launch.kernel(gpu, ceil_div(rows * across, warps), _THREADS, 0) as cta,
         ):
+            launch.start_next_kernel(gpu)  # so that it can prefetch while memory is idle
             cta.await_previous_kernel([attention["q_offsets"]] if attention.packed else [])
             warp = ex.i64(cta.index) * warps + ex.i64(cta.warp)
             row = kept(warp // across)

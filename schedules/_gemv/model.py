@@ -86,7 +86,7 @@ def _layouts(problem: Problem) -> Iterator[Config]:
     """The register caps are the lowest at which ptxas does not spill."""
     twos = [1, 2, 4, 8, 16, 32]
     for ahead, turns in itertools.product((1, 2), twos[:5]):
-        yield Diagonal(turns, ahead, 0, 32 + 16 * ahead)
+        yield Diagonal(turns, ahead, 0, 48 + 8 * ahead)
         if turns >= 4:  # prefetching most of a CTA's rows only repeats its loads
             yield Diagonal(turns, ahead, ahead, 48 + 8 * ahead)
     for warps, tiles, unroll, prefetch in itertools.product(twos, twos[:3], twos[:4], (0, 1)):

@@ -9,8 +9,8 @@ from tvm.tirx import Expr
 
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._hardware import Gpu, ceil_div
-from tirsched.schedules._ssd import prepare
-from tirsched.schedules._ssd.prepare import COLUMNS, Shared
+from tirsched.schedules._ssd.layout import COLUMNS, FOR_CARRIER, Shared, shared_bytes
+from tirsched.schedules._ssd.prepare import LEAD, prepare
 from tirsched.schedules._ssd.problem import Fused, Problem
 from tirsched.schedules._ssd.terms import gate, plainly_read, widened
 from tirsched.schedules._tiles import code, halves, launch, memory, mma
@@ -19,6 +19,7 @@ from tirsched.schedules._tiles.product import TileProduct
 from tirsched.tir_kernels._indexing import at, f32
 from tirsched.tir_kernels._ssd_meaning import Scan
 
+_CARRIER_REGISTERS, _OTHER_REGISTERS = 248, 128  # where three warpgroups share an SM's
 _STATE_PIECE = 128  # columns of the state that are rounded at a time
 
 
@@ -27,16 +28,25 @@ def ctas(scan: Scan) -> Expr:
 
 
 def emit(scan: Scan, problem: Problem, config: Fused, gpu: Gpu) -> None:
-    with launch.kernel(
-        gpu, ctas(scan), config.threads, prepare.shared_bytes(problem, config)
-    ) as cta:
+    with launch.kernel(gpu, ctas(scan), config.threads, shared_bytes(problem, config)) as cta:
         warp = cta.uniform_warp()
         cta.await_previous_kernel(plainly_read(scan))
         shared = Shared(scan, problem, config, cta)
+
+        def trade_registers(change: str, count: int) -> None:
+            if config.own_loaders:
+                code.ptx(f"setmaxnreg.{change}.sync.aligned.u32", count)
+
         with code.when(warp < 4):
-            prepare.Preparer(shared, warp).run()
+            trade_registers("inc", _CARRIER_REGISTERS)
+            _Carrier(shared, warp).run()
         with code.otherwise():
-            _Carrier(shared, warp - 4).run()
+            trade_registers("dec", _OTHER_REGISTERS)
+            with code.when(warp < 8):
+                prepare(shared, warp - 4, loads=not config.own_loaders, mixes=True)
+            if config.own_loaders:
+                with code.otherwise():
+                    prepare(shared, warp - 8, loads=True, mixes=False)
 
 
 class _Carrier:
@@ -54,7 +64,7 @@ class _Carrier:
         rows = [tirx.min(shared.column + line.row, scan.dim - 1) for line in self.y.lines]
         self.skips = [code.variable("skip", scan.skip(shared.head, p)) for p in rows if "D" in scan]
         slot = code.variable("slot", 0)
-        for _ in range(prepare.LEAD):
+        for _ in range(LEAD):
             shared.meet()
         with code.loop(shared.chunks, "chunk", unroll=False) as chunk:
             self._carry(slot, chunk)
@@ -78,7 +88,7 @@ class _Carrier:
         x = [x_place.read(step)[0] for step in range(y.columns // 16)]
         factors = [
             memory.load_shared(
-                shared.factors(slot, self.lane % 4 + 4 * block) + prepare.FOR_CARRIER, 4, "float32"
+                shared.factors(slot, self.lane % 4 + 4 * block) + FOR_CARRIER, 4, "float32"
             )
             for block in range(y.columns // 8)
         ]
@@ -87,7 +97,7 @@ class _Carrier:
             [four[first + at % 2] for four in factors for at in range(4)] for first in (0, 2)
         )
         kept = memory.load_shared(
-            shared.factors(slot, y.columns // 2 - 1) + prepare.FOR_CARRIER + 4, 1, "float32"
+            shared.factors(slot, y.columns // 2 - 1) + FOR_CARRIER + 4, 1, "float32"
         )
         for value in state.registers:
             code.assign(value, value * kept[0])

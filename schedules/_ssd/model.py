@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from tirsched.schedules._hardware import Gpu, Occupancy, ceil_div
-from tirsched.schedules._ssd import prepare, rows, step
+from tirsched.schedules._ssd import layout, rows, step
 from tirsched.schedules._ssd.problem import Fused, Problem, Rows, Step
 
 Config = Fused | Rows | Step
@@ -19,10 +19,11 @@ _LOAD_CYCLES = 1500  # from memory, while all SMs are reading
 def occupancy(problem: Problem, config: Config, gpu: Gpu) -> Occupancy:
     batch = problem.batch or _TYPICAL_BATCH
     if isinstance(config, Fused):
-        tiles = batch * problem.heads * ceil_div(problem.dim, prepare.COLUMNS)
+        tiles = batch * problem.heads * ceil_div(problem.dim, layout.COLUMNS)
         registers = problem.state // 2 + min(problem.state, 128) // 4 + 3 * config.tokens // 2 + 40
+        registers = 168 if config.own_loaders else registers  # at launch; the roles then trade
         return Occupancy(
-            gpu, tiles, config.threads, registers, prepare.shared_bytes(problem, config)
+            gpu, tiles, config.threads, registers, layout.shared_bytes(problem, config)
         )
     if isinstance(config, Rows):
         chunks = batch * ceil_div(problem.seq or _TYPICAL_SEQ, problem.chunk)
@@ -36,6 +37,9 @@ def occupancy(problem: Problem, config: Config, gpu: Gpu) -> Occupancy:
 def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
     if isinstance(config, Fused):
         legal = config.tokens in (16, 32, 64) and 3 <= config.stages <= 8
+        legal = legal and config.own_loaders <= (
+            gpu.hopper and problem.state * config.tokens <= 8192
+        )
     elif isinstance(config, Rows):
         legal = config.rows in (64, min(problem.chunk, 128)) and config.columns in (32, 64)
         legal = legal and config.heads >= 1 and 2 <= config.stages <= 8
@@ -46,7 +50,7 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
 
 
 def _configurations(problem: Problem) -> Iterator[Config]:
-    yield from itertools.starmap(Fused, itertools.product((64, 32, 16), (3, 4, 5, 6)))
+    yield from itertools.starmap(Fused, itertools.product((64, 32, 16), (3, 4, 5, 6), (0, 1)))
     members = problem.heads // problem.groups
     runs = sorted({ceil_div(members, parts) for parts in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)})
     yield from itertools.starmap(Rows, itertools.product((128, 64), (64, 32), runs, (2, 3, 4)))
@@ -60,11 +64,11 @@ def estimate_us(problem: Problem, config: Config, gpu: Gpu) -> float:
     at_once = min(use.ctas_per_sm, ceil_div(use.tiles, gpu.sms))
     if isinstance(config, Fused):
         rounds = ceil_div(problem.seq or _TYPICAL_SEQ, config.tokens) + config.stages
-        work = at_once * config.tokens * (problem.state + 64) / 12
+        work = at_once * config.tokens * (problem.state + 64) / (14 if config.own_loaders else 10)
         return (
             use.waves
             * rounds
-            * (600 + work + _LOAD_CYCLES / (config.stages - 2) ** 2 / 4)
+            * (600 + work + _LOAD_CYCLES / (config.stages - 2) ** 6)
             / _CYCLES_PER_US
         )
     items = config.heads * ceil_div(problem.dim, config.columns)

@@ -28,7 +28,11 @@ class Fused:
     kind: ClassVar[str] = "fused"
     tokens: int  # of its own inner chunk
     stages: int
-    threads: ClassVar[int] = 2 * WARPGROUP
+    own_loaders: int = 0  # a third warpgroup loads and stores (Hopper)
+
+    @property
+    def threads(self) -> int:
+        return (2 + self.own_loaders) * WARPGROUP
 
 
 @dataclass(frozen=True)

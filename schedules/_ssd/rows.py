@@ -101,8 +101,14 @@ class Kernel:
         self.fetched = code.variable("fetched", 0)
         ring = copy.Ring(cta, config.stages, size, self._fetch, for_wgmma=cta.gpu.hopper)
         self.cb, self.c = self._load_cb(), self._load_c()
+        offset = ring.next()
         with code.loop(self.items, "item", unroll=False) as item:
-            self._scan(*self._item(item), ring.next())
+            head, column = self._item(item)
+            self._scan(head, column, offset)
+            rounded = self.y.rounded(scan.dtype, 0, 0, self.y.columns)
+            ring.next()  # its fence would otherwise wait for the stores
+            target = self._window("out", head, column, self.y.first_row, self.room)
+            self.outlet.put(rounded, target, lambda strip: None)
         copy.wait(0)
 
     def _item(self, item: Expr) -> tuple[Expr, Expr]:
@@ -200,8 +206,7 @@ class Kernel:
         scan, y, lane = self.scan, self.y, self.cta.lane
         x, series, steps = self.x.moved(offset), self.series + offset, range(y.columns // 16)
         self.product.start(y, [self.c], self.state.moved(offset), scan.state_layout == "np", False)
-        sums = [memory.load_shared(series + 4 * line.row, 1, "float32")[0] for line in y.lines]
-        later = [code.variable("later", own * LOG2_E) for own in sums]
+        later = [memory.load_shared(series + 4 * line.row, 1, "float32")[0] for line in y.lines]
         self._mix(0, self._weights(0, later, series), x, later, series)
         self.product.wait(0, y)
         if "D" in scan:
@@ -214,8 +219,6 @@ class Kernel:
         if "z" in scan:
             z = mma.SliceReader(self.z.moved(offset), "a", lane, self.warp * BAND, BAND)
             gate(scan.dtype, y, [z.read(step)[0] for step in steps])
-        target = self._window("out", head, column, y.first_row, self.room)
-        self.outlet.put(y.rounded(scan.dtype, 0, 0, y.columns), target, lambda strip: None)
 
     def _mix(
         self, block: int, weights: list[list[Expr]], x: SharedTile, later: list[Expr], series: Expr
@@ -226,7 +229,7 @@ class Kernel:
         def start() -> None:
             self.product.wait(0, y)
             for line, own in zip(y.lines, later, strict=True) if block == 0 else ():
-                since_start = code.variable("since_start", tirx.exp2(own))
+                since_start = code.variable("since_start", tirx.exp(own))
                 for value in line.values:
                     code.assign(value, value * since_start)
             self.product.start(y, [weights], x.row_range(block * ROWS, ROWS), b_transposed=True)
@@ -251,7 +254,7 @@ class Kernel:
             )
             for row in later:
                 pair = [
-                    next(values) * steps[odd] * decay(row, sums[odd] * LOG2_E) for odd in (0, 1)
+                    next(values) * steps[odd] * decay((row - sums[odd]) * LOG2_E) for odd in (0, 1)
                 ]
                 words.append(halves.pack(scan.dtype, *pair))
         return _in_fours(words)

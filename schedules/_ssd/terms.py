@@ -20,9 +20,9 @@ def plainly_read(scan: Scan) -> list[Buffer]:
     return [scan[name] for name in names if name in scan]
 
 
-def decay(later: Expr, earlier: Expr) -> Expr:
-    """Between two running sums in units of log2. Rounding must not turn it into growth."""
-    return tirx.exp2(tirx.min(later - earlier, ex.cast("float32", 0)))
+def decay(exponent: Expr) -> Expr:
+    """2 to a difference of running sums, held to 1: rounding must not turn it into growth."""
+    return code.computed("cvt.ftz.sat.f32.f32", "float32", tirx.exp2(exponent))
 
 
 def widened(dtype: str, words: Slice) -> Iterator[Expr]:

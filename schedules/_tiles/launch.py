@@ -146,17 +146,26 @@ def _launch_axis(scopes: ExitStack, tag: str, extent: Value) -> Expr:
     return axis.var
 
 
-def await_previous_kernel(gpu: Gpu, plainly_read: Iterable[Buffer], rank: Expr) -> None:
-    """On Hopper a kernel starts early, and must pass this point before it touches a tensor.
+def expose(gpu: Gpu, plainly_read: Iterable[Buffer], rank: Expr) -> None:
+    """Keeps ordinary loads of these inputs from moving across the wait for the previous kernel.
 
-    `plainly_read` lists the inputs that are read by ordinary loads. The compiler takes those for
-    constant and may move them above the wait, unless their address has escaped into a prefetch.
+    The compiler takes an input for constant unless its address has escaped, here into a prefetch.
     Only the thread of `rank` 0 in the grid runs those: requests for one address queue up in L2.
     """
-    if not gpu.hopper:
-        return
-    with code.when(rank < 1):
+    with code.when(gpu.hopper and rank < 1):
         for source in plainly_read:
             code.ptx("prefetch.global.L2", tirx.address_of(source[(0,) * len(source.shape)]))
-    code.ptx("griddepcontrol.wait")
-    code.ptx("griddepcontrol.launch_dependents")
+
+
+def await_previous_kernel(gpu: Gpu, plainly_read: Iterable[Buffer], rank: Expr) -> None:
+    """On Hopper a kernel starts early, and must pass this point before it uses a tensor."""
+    if gpu.hopper:
+        expose(gpu, plainly_read, rank)
+        code.ptx("griddepcontrol.wait")
+        start_next_kernel(gpu)
+
+
+def start_next_kernel(gpu: Gpu) -> None:
+    """Lets it run up to its own wait, which lasts until this kernel has ended."""
+    if gpu.hopper:
+        code.ptx("griddepcontrol.launch_dependents")

@@ -124,6 +124,8 @@ class Instruction:
         self.put_pairs(0, self.pairs(1) * self.pairs(2) + self.pairs(3))
 
     def cvt(self):
+        if "sat" in self.words:
+            return self.put(0, np.nan_to_num(self.get(1)).clip(0, 1))
         self.put_pairs(0, np.stack([self.get(2), self.get(1)], axis=1))
 
     def bfind(self):
