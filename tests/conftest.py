@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import tirsched
 from tirsched._targets import present_gpu
@@ -11,3 +12,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, and none was found"))
+
+
+@pytest.fixture(autouse=True)
+def release_gpu_memory():
+    """Parallel workers share one GPU, and some tests take gigabytes."""
+    yield
+    torch.cuda.empty_cache()
