@@ -320,7 +320,7 @@ def test_a_cache_past_two_to_the_31_elements(config):
 
 @pytest.mark.gpu
 def test_lengths_from_the_previous_kernel_are_never_stale():
-    trial = trial_of(paged(1, 600, batch=2), "cuda", Mma(16, 64, 1, 4, 4, 2, prefetch=64))
+    trial = trial_of(paged(1, 608, batch=2), "cuda", Mma(16, 64, 1, 4, 4, 2, prefetch=64))
     (expected,), attend = trial.run(), trial.kernel()
     # A slow product writes the lengths: all bits clear, or else far above the cache's size.
     write = kernel_on("cuda", tir_kernels.gemv(n=4, k=2**16), H100, Lanes(1, 32, 1, 1, 0))

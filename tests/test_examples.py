@@ -26,3 +26,8 @@ def test_example(name, on_gpu, without):
 def test_the_table_of_attention_blocks_is_current():
     table = run_python(ROOT / "benchmarks" / "attention_blocks.py")
     assert table in (ROOT / "docs" / "attention.md").read_text()
+
+
+def test_the_table_of_results_is_current():
+    table = run_python(ROOT / "benchmarks" / "table.py")
+    assert table in (ROOT / "docs" / "performance.md").read_text()

@@ -28,7 +28,7 @@ def update_row(path: Path, row: dict[str, Any]) -> None:
 def _commit() -> str:
     """The checkout's commit. A copy without its history can name it in TIRSCHED_COMMIT."""
     root = Path(__file__).parents[1]
-    if (root / ".git").exists():
+    if "TIRSCHED_COMMIT" not in os.environ and (root / ".git").exists():
         command = ["git", "-C", str(root), "describe", "--always", "--dirty"]
         return subprocess.run(command, capture_output=True, text=True).stdout.strip()
     return os.environ.get("TIRSCHED_COMMIT", "unknown")
