@@ -1,5 +1,7 @@
 """Matrix products: plain, batched and grouped."""
 
+from collections.abc import Callable
+
 from tvm import te, tirx
 
 from tirsched.tir_kernels._arguments import (
@@ -49,32 +51,46 @@ def grouped_gemm(
     and rows that no group takes give zeros. `rows` is `groups * m`, or symbolic if `m` is `None`.
     """
     arguments = {"groups": groups, "m": m, "n": n, "k": k, "dtype": dtype, "layout": layout}
-    count = size("groups", groups)
-    rows = length("m", m) if m is None else size("m", m, MAX_SIZE // groups) * count
-    x, w = _operands([], [count], rows, n, k, dtype, layout)
-    counts = te.placeholder((count,), "int32", "counts")
-    earlier, passed = te.reduce_axis((0, count), "earlier"), te.reduce_axis((0, count), "passed")
-    r = te.reduce_axis((0, x.shape[-1]), "k")
+    dealt = Groups(groups, m)
+    x, w = _operands([], [dealt.count], dealt.rows, n, k, dtype, layout)
 
-    def end(g: tirx.Var) -> tirx.Expr:
-        taken = tirx.Select(earlier <= g, tirx.max(counts(earlier), 0), 0)
-        return te.sum(taken.astype("int64"), earlier)
-
-    ends = te.compute((count,), end, name="end")
-    group = te.compute(
-        (rows,), lambda i: te.sum((ends(passed) <= i).astype("int64"), passed), name="group"
-    )
-
-    def term(i: tirx.Var, j: tirx.Var) -> tirx.Expr:
-        g = tirx.min(group(i), count - 1)
+    def term(g: tirx.Expr, i: tirx.Var, j: tirx.Var, r: tirx.Expr) -> tirx.Expr:
         weight = w(g, r, j) if layout == "kn" else w(g, j, r)
-        product = x(i, r).astype("float32") * weight.astype("float32")
-        return te.sum(tirx.Select(group(i) < count, product, tirx.const(0, "float32")), r)
+        return x(i, r).astype("float32") * weight.astype("float32")
 
-    total = te.compute((rows, size("n", n)), term, name="sum")
-    return identified(
-        te.create_prim_func([x, w, counts, rounded(total, dtype)]), "grouped_gemm", arguments
-    )
+    func = te.create_prim_func([x, w, dealt.counts, rounded(dealt.sums(n, k, term), dtype)])
+    return identified(func, "grouped_gemm", arguments)
+
+
+class Groups:
+    """Rows that a tensor of counts deals out to groups."""
+
+    def __init__(self, groups: int, m: int | None) -> None:
+        self.count = size("groups", groups)
+        self.rows = length("m", m) if m is None else size("m", m, MAX_SIZE // groups) * self.count
+        self.counts = te.placeholder((self.count,), "int32", "counts")
+
+    def sums(self, n: int, k: int, term: Callable[..., tirx.Expr]) -> te.Tensor:
+        """Of `term(group, i, j, k)` over `k`; zero in a row that no group takes."""
+        count, r = self.count, te.reduce_axis((0, size("k", k)), "k")
+        earlier, passed = (te.reduce_axis((0, count), name) for name in ("earlier", "passed"))
+
+        def end(g: tirx.Var) -> tirx.Expr:
+            taken = tirx.Select(earlier <= g, tirx.max(self.counts(earlier), 0), 0)
+            return te.sum(taken.astype("int64"), earlier)
+
+        ends = te.compute((count,), end, name="end")
+        group = te.compute(
+            (self.rows,),
+            lambda i: te.sum((ends(passed) <= i).astype("int64"), passed),
+            name="group",
+        )
+
+        def element(i: tirx.Var, j: tirx.Var) -> tirx.Expr:
+            product = term(tirx.min(group(i), count - 1), i, j, r)
+            return te.sum(tirx.Select(group(i) < count, product, tirx.const(0, "float32")), r)
+
+        return te.compute((self.rows, size("n", n)), element, name="sum")
 
 
 def _operands(

@@ -1,12 +1,17 @@
 """Quantisers: float weights to the formats that the kernels read."""
 
+import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
-from tirsched.tir_kernels._arguments import HALF_DTYPES, one_of
+from tirsched.tir_kernels._arguments import HALF_DTYPES, multiple, one_of
 
 Q4_ZERO = 7
 Q4_GROUPS = (32, 64, 128)
+INT4_GROUPS = (32, 64, 128, 256)
+FP8 = "float8_e4m3fn"
+FP8_BLOCK = 128
+_FP8_MAX = 448
 
 
 def check_q4_group(k: int, group: int) -> None:
@@ -45,3 +50,56 @@ def _round_to(values: np.ndarray, dtype: str) -> np.ndarray:
         return values.astype(np.float16)
     fraction, exponent = np.frexp(values)
     return np.ldexp(np.rint(fraction * 256) / 256, exponent).astype(np.float32)
+
+
+def quantize_fp8(values: npt.ArrayLike, *, block: str) -> tuple[np.ndarray, np.ndarray]:
+    """`values[..., rows, k]` to `(e4m3 values, float32 scales)`.
+
+    A scale covers a `block` of "1x128" (activations), "128x128" (weights), or a whole "row".
+    """
+    one_of("block", block, ("1x128", "128x128", "row"))
+    array = _finite_matrix("values", values)
+    *leading, rows, k = array.shape
+    down, along = FP8_BLOCK if block == "128x128" else 1, k if block == "row" else FP8_BLOCK
+    padded = np.pad(array, [*[(0, 0)] * len(leading), (0, -rows % down), (0, -k % along)])
+    blocks = padded.reshape(*leading, -1, down, padded.shape[-1] // along, along)
+    scales = np.maximum(
+        np.abs(blocks).max((-3, -1), keepdims=True) / _FP8_MAX, np.finfo(np.float32).tiny
+    )
+    levels = (blocks / scales).reshape(padded.shape)[..., :rows, :k].astype(ml_dtypes.float8_e4m3fn)
+    return np.ascontiguousarray(levels), scales.squeeze(
+        (-3, -2, -1) if block == "row" else (-3, -1)
+    )
+
+
+def quantize_int4(
+    weights: npt.ArrayLike, *, group: int = 128, scale_dtype: str = "float16"
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`weights[..., n, k]` to `gemm_int4`'s `(w[..., n, k/2], scale[..., k/group, n], zero)`."""
+    one_of("group", group, INT4_GROUPS)
+    one_of("scale_dtype", scale_dtype, (*HALF_DTYPES, "float32"))
+    array = _finite_matrix("weights", weights)
+    multiple("k", array.shape[-1], group, "group")
+    groups = array.reshape(*array.shape[:-1], -1, group)
+    low, high = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
+    with np.errstate(over="ignore", invalid="ignore"):
+        scale = ((high - low) / 15).astype(scale_dtype)
+        zero = (low + 8 * scale.astype(np.float32)).astype(scale_dtype)
+    steps, middles = scale.astype(np.float32), zero.astype(np.float32)
+    if not np.isfinite([steps, middles]).all():
+        raise ValueError(f"weights must have scales and zeros that {scale_dtype} can hold")
+    levels = (
+        np.rint((groups - middles) / np.where(steps > 0, steps, np.inf)).clip(-8, 7).astype(np.int8)
+    )
+    pairs = levels.reshape(*array.shape[:-1], -1, 2)
+    by_group = (np.ascontiguousarray(term[..., 0].swapaxes(-1, -2)) for term in (scale, zero))
+    return pairs[..., 0] & 15 | pairs[..., 1] << 4, next(by_group), next(by_group)
+
+
+def _finite_matrix(name: str, values: npt.ArrayLike) -> np.ndarray:
+    array = np.asarray(values, dtype=np.float32)
+    if array.ndim < 2 or array.size == 0 or not np.isfinite(array).all():
+        raise ValueError(
+            f"{name} must be a finite, non-empty [..., rows, k] array, got shape {array.shape}"
+        )
+    return array

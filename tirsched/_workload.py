@@ -9,7 +9,7 @@ from tvm import tirx
 
 from tirsched import tir_kernels
 
-KERNELS = [name for name in tir_kernels.__all__ if name not in ("quantize_q4", "ssd_stages")]
+KERNELS = [name for name in tir_kernels.__all__ if not name.startswith(("quantize", "ssd_stages"))]
 _WORDS = {"None": None, "True": True, "False": False}
 
 

@@ -55,6 +55,7 @@ class AttentionCase(Case[Config]):
         tiled = tiled and ex.static(attention.capacity % 8) in (0, None)
         names = ["q", "k", "v", "out", *["bias"] * tiled]
         addressable = all(tensors.layout(attention, name) is not None for name in names)
+        single = 1 in map(ex.static, (attention["q"].shape[-3], attention.capacity))
         return Problem(
             batch=power_of_two(self.batch),
             q_len=power_of_two(self.q_len),
@@ -71,7 +72,7 @@ class AttentionCase(Case[Config]):
             page=attention.page,
             packed=attention.packed,
             split=attention.split,
-            tma=self.aligned and addressable and attention.page % 8 == 0,
+            tma=self.aligned and addressable and not single and attention.page % 8 == 0,
         )
 
     def candidates(self) -> list[Config]:

@@ -8,36 +8,40 @@ from tvm.tirx import Expr
 
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._gemm.epilogue import Epilogue, plainly_read
-from tirsched.schedules._gemm.problem import Gemm, Mma
+from tirsched.schedules._gemm.problem import Gemm, Mma, Problem
+from tirsched.schedules._gemm.scales import Int4Weights
 from tirsched.schedules._hardware import WARP, Gpu, ceil_div
 from tirsched.schedules._product.description import buffers_of
 from tirsched.schedules._product.operands import dense_along
 from tirsched.schedules._tiles import code, copy, launch, mma, outlet, shared
 from tirsched.schedules._tiles.code import Value
 from tirsched.schedules._tiles.fragment import BAND, Fragment
+from tirsched.schedules._tiles.nibbles import PER_ITEM
 from tirsched.schedules._tiles.order import Tile
-from tirsched.schedules._tiles.shared import SharedTile
 from tirsched.schedules._tiles.split_sum import sum_parts
 
 
-def stage_bytes(config: Mma) -> int:
-    return shared.tile_bytes(config.rows + config.columns, config.depth)
-
-
-def shared_bytes(config: Mma) -> int:
+def shared_bytes(problem: Problem, config: Mma) -> int:
     """The partial sums, and then the outlets, reuse the stages."""
     partial_sums = config.split * config.rows * config.columns * 4 if config.split > 1 else 0
     outlets = config.threads // WARP * 2 * outlet.SLOT_BYTES
-    return max(config.stages * stage_bytes(config), partial_sums, outlets)
+    return max(config.stages * problem.stage_bytes(config), partial_sums, outlets)
 
 
 class Kernel:
-    def __init__(self, gemm: Gemm, config: Mma, gpu: Gpu, ctas_per_sm: int) -> None:
+    def __init__(
+        self, gemm: Gemm, problem: Problem, config: Mma, gpu: Gpu, ctas_per_sm: int
+    ) -> None:
+        self.problem = problem
         self.gemm, self.config, self.gpu, self.ctas_per_sm = gemm, config, gpu, ctas_per_sm
         self.tiling = gemm.tiling(config.rows, config.columns, config.band)
 
     def emit(self) -> None:
-        config, product, size = self.config, self.gemm.product, shared_bytes(self.config)
+        config, product, size = (
+            self.config,
+            self.gemm.product,
+            shared_bytes(self.problem, self.config),
+        )
         with launch.kernel(
             self.gpu, self.tiling.most_tiles, config.threads, size, self.ctas_per_sm
         ) as cta:
@@ -77,13 +81,17 @@ class Kernel:
 
     def _multiply(self, sums: Fragment, tile: Tile, part: Expr) -> None:
         config, cta, transposed = self.config, self.cta, self.gemm.transposed
-        x = SharedTile.at(self.stages, config.rows, config.depth)
-        shape = (config.depth, config.columns) if transposed else (config.columns, config.depth)
-        w = SharedTile.at(self.stages + x.size, *shape)
+        x, w = self.problem.tiles(config, self.stages)
         pieces = [copy.Pieces(operand, cta.thread, cta.threads) for operand in (x, w)]
         depth = config.depth // config.split
-        readers = [
-            mma.SliceReader(x, "a", cta.lane, sums.first_row, len(sums.bands) * BAND, part * depth),
+        weights = self.gemm.int4 and Int4Weights(
+            self.gemm, x, sums, tile, 0, config.depth, depth, part * depth
+        )
+        readers: list[Int4Weights | mma.SliceReader] = [
+            weights
+            or mma.SliceReader(
+                x, "a", cta.lane, sums.first_row, len(sums.bands) * BAND, part * depth
+            ),
             mma.SliceReader(
                 w,
                 "b_transposed" if transposed else "b",
@@ -94,7 +102,7 @@ class Kernel:
             ),
         ]
         steps = code.select(tile.has_terms, ceil_div(self.gemm.product.k, config.depth), 0)
-        size, slices = stage_bytes(config), depth // 16
+        size, slices = self.problem.stage_bytes(config), depth // 16
 
         def fetch(step: Value, offset: Value) -> None:
             with code.when(step < steps):
@@ -105,6 +113,8 @@ class Kernel:
             copy.commit()
 
         def read(index: int) -> None:
+            if weights and index == 0:
+                weights.advance()
             for reader, registers in zip(readers, buffered[index % 2], strict=True):
                 reader.read(index, reading, registers)
 
@@ -149,6 +159,9 @@ class Kernel:
             return product.at(product.w, tile.b, j=tile.column + j, k=ex.i64(depth) + k)
 
         left = copy.Window(x, rows, depths, dense_along(product.x, product.depth))
+        if self.gemm.int4:
+            items = depths if depths is None else depths // PER_ITEM
+            left = copy.Window(lambda i, item: x(i, item * PER_ITEM), rows, items)
         if self.gemm.transposed:
             return left, copy.Window(
                 lambda k, j: w(j, k), depths, columns, dense_along(product.w, product.columns)

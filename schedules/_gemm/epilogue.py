@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tvm import tirx
 from tvm.tirx import Buffer, Expr
@@ -35,24 +35,30 @@ def strip_places(sums: Fragment) -> list[tuple[int, int, int]]:
 
 
 def plainly_read(gemm: Gemm) -> list[Buffer]:
-    return [*buffers_of(gemm.product.result), *([] if gemm.counts is None else [gemm.counts])]
+    terms = [gemm.product.result, *(gemm.scales or ()), *(gemm.int4 or ())[:2]]
+    return [*buffers_of(terms), *([] if gemm.counts is None else [gemm.counts])]
 
 
 class Epilogue:
     def __init__(self, gemm: Gemm, tiling: Tiling, cta: launch.Cta, base: Expr, slots: int) -> None:
         self.gemm, self.tiling, self.cta = gemm, tiling, cta
         product = self.product = gemm.product
-        self.wide = dense_along(gemm.out_load(), product.columns)
+        self.transposed = gemm.int4 is not None
+        axes = self._as_stored(product.rows, product.columns)
+        self.wide = dense_along(gemm.out_load(), axes[1])
         self.layout = None
         if self.wide and cta.gpu.hopper:
-            self.layout = tma.layout_of(gemm.out_load(), product.rows, product.columns)
-        self.outlet = outlet.Outlet(cta, base, slots, by_tma=self.layout is not None)
+            self.layout = tma.layout_of(gemm.out_load(), *axes)
+        self.outlet = outlet.Outlet(cta, base, slots, self.layout is not None, self.transposed)
         self.maps = tma.StripMaps(cta, self.layout)
         self.inputs = self._paired_inputs()
 
+    def _as_stored(self, row: Any, column: Any) -> tuple[Any, Any]:
+        return (column, row) if self.transposed else (row, column)
+
     def _paired_inputs(self) -> list[Run]:
         """Inputs such as a bias or a residual, of which a lane can load its two columns at once."""
-        if not self.wide or ex.is_conditional(self.product.result):
+        if not self.wide or self.transposed or ex.is_conditional(self.product.result):
             return []
         runs = (run_along(load, self.product.columns) for load in ex.loads(self.product.result))
         usable = [
@@ -94,10 +100,11 @@ class Epilogue:
     def put(self, sums: Fragment, tile: Tile, strip: Strip) -> None:
         row = code.variable("strip_row", tile.row + sums.band_row(strip.band))
         column = code.variable("strip_column", tile.column + sums.first_column + strip.first)
+        window = self._window(tile, row, column)
         self.outlet.put(
             strip.blocks,
-            self._window(tile, row, column),
-            partial(self._tma_store, tile.b, row, column),
+            window.transposed() if self.transposed else window,
+            partial(self._tma_store, tile.b, *self._as_stored(row, column)),
             self.gemm.counts is None or row + BAND <= tile.row_end,
         )
 

@@ -8,29 +8,26 @@ from tvm.tirx import Expr
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._gemm.deferred import Deferred
 from tirsched.schedules._gemm.epilogue import Epilogue, plainly_read
-from tirsched.schedules._gemm.problem import Gemm, Wgmma
+from tirsched.schedules._gemm.problem import Gemm, Problem, Wgmma
+from tirsched.schedules._gemm.steps import Steps
 from tirsched.schedules._hardware import Gpu, ceil_div
 from tirsched.schedules._tiles import code, launch, outlet, ring, shared, tma, wgmma
 from tirsched.schedules._tiles.fragment import Fragment
 from tirsched.schedules._tiles.order import GroupedTiling, Tile, fewest_workers
-from tirsched.schedules._tiles.shared import SharedTile
 from tirsched.schedules._tiles.split_sum import sum_parts
 
 _OUTLET_SLOTS = 2
 _CONSUMER_BARRIER = 1
 
 
-def stage_bytes(config: Wgmma) -> int:
-    return shared.tile_bytes(config.rows + config.columns, config.depth)
-
-
-def shared_bytes(config: Wgmma) -> int:
+def shared_bytes(problem: Problem, config: Wgmma) -> int:
     outlets = config.warpgroups * 4 * _OUTLET_SLOTS * outlet.SLOT_BYTES
-    return config.stages * stage_bytes(config) + outlets + ring.barrier_bytes(config.stages)
+    return config.stages * problem.stage_bytes(config) + outlets + ring.barrier_bytes(config.stages)
 
 
 class Kernel:
-    def __init__(self, gemm: Gemm, config: Wgmma, gpu: Gpu) -> None:
+    def __init__(self, gemm: Gemm, problem: Problem, config: Wgmma, gpu: Gpu) -> None:
+        self.problem, self.stage_bytes = problem, problem.stage_bytes(config)
         self.gemm, self.config, self.gpu = gemm, config, gpu
         self.tiling = gemm.tiling(
             config.rows * config.cluster_rows,
@@ -50,7 +47,7 @@ class Kernel:
     def emit(self) -> None:
         config, ctas = self.config, self.clusters * self.config.cluster
         with launch.kernel(
-            self.gpu, ctas, config.threads, shared_bytes(config), 1, config.cluster
+            self.gpu, ctas, config.threads, shared_bytes(self.problem, config), 1, config.cluster
         ) as cta:
             self._set_up(cta)
             with self.roles.producer():
@@ -67,15 +64,9 @@ class Kernel:
     def _set_up(self, cta: launch.Cta) -> None:
         config, warps = self.config, self.config.warpgroups * 4
         self.cta, self.roles = cta, ring.Roles(cta)
-        self.stages = cta.shared(config.stages * stage_bytes(config), shared.ALIGNMENT)
+        self.stages = cta.shared(config.stages * self.stage_bytes, shared.ALIGNMENT)
         self.outlets = cta.shared(warps * _OUTLET_SLOTS * outlet.SLOT_BYTES, shared.ALIGNMENT)
-        self.x = SharedTile.at(self.stages, config.rows, config.depth)
-        shape = (
-            (config.depth, config.columns)
-            if self.gemm.transposed
-            else (config.columns, config.depth)
-        )
-        self.w = SharedTile.at(self.stages + self.x.size, *shape)
+        self.x, self.w = self.problem.tiles(config, self.stages)
         x_layout, w_layout = self.gemm.layouts()
         self.x_load = tma.SharedLoad(cta, x_layout, self.x, config.cluster_columns)
         self.w_load = tma.SharedLoad(cta, w_layout, self.w, config.cluster_rows)
@@ -119,11 +110,13 @@ class Kernel:
         with self.tiling.each(self.first, self.stride) as whole:
             tile, (first, steps) = self._own(whole), self._steps(whole)
             with code.loop(steps, "step", unroll=False) as step:
-                depth = (first + step) * config.depth
+                x_depth, depth = (
+                    (first + step) * (config.depth * bits // 16) for bits in self.problem.bits
+                )
                 w_corner = (depth, tile.column) if self.gemm.transposed else (tile.column, depth)
                 full = self.ring.claim(at, self.x_load.size + self.w_load.size)
-                offset, batch = at.slot * stage_bytes(config), self.gemm.product.batch.at(tile.b)
-                self.x_load.start(offset, tile.row, depth, batch, full, beside, same_rows)
+                offset, batch = at.slot * self.stage_bytes, self.gemm.product.batch.at(tile.b)
+                self.x_load.start(offset, tile.row, x_depth, batch, full, beside, same_rows)
                 self.w_load.start(offset, *w_corner, batch, full, above, same_columns)
                 at.advance()
 
@@ -132,12 +125,13 @@ class Kernel:
         slots = self.outlets + warp * (_OUTLET_SLOTS * outlet.SLOT_BYTES)
         epilogue = Epilogue(self.gemm, self.tiling, cta, slots, _OUTLET_SLOTS)
         sums = wgmma.accumulator(config.rows // config.warpgroups, config.columns, warp, cta.lane)
-        at = self.ring.start()
+        ring_and_tiles = self.ring, self.ring.start(), self.x, self.w, self.stage_bytes
+        multiply = Steps(self.gemm, config, *ring_and_tiles, sums, warp // 4)
         deferred = Deferred(epilogue, sums) if config.defer and epilogue.wide else None
         with self.tiling.each(self.first, self.stride) as whole:
-            tile, steps = self._own(whole), self._steps(whole)[1]
+            tile, (first, steps) = self._own(whole), self._steps(whole)
             epilogue.prefetch(sums, tile)
-            self._multiply(sums, at, steps, deferred)
+            multiply.run(tile, first, steps, deferred)
             if deferred:
                 deferred.leave_at(ex.simplify(steps), onward=True)
                 deferred.hold(tile)
@@ -146,32 +140,6 @@ class Kernel:
         if deferred:
             deferred.leave_at(0, onward=True)
         epilogue.outlet.drain()
-
-    def _multiply(
-        self, sums: Fragment, at: ring.Position, steps: Expr, deferred: Deferred | None
-    ) -> None:
-        rows = self.config.rows // self.config.warpgroups
-        x = self.x.row_range(self.roles.consumer_warp // 4 * rows, rows)
-        previous = code.variable("previous", 0)
-        sums.fill(0.0)
-        sums.pin()
-        with code.loop(steps, "step", unroll=False) as step:
-            self.ring.await_full(at)
-            offset = at.slot * stage_bytes(self.config)
-            wgmma.multiply(
-                self.gemm.dtype, sums, x.moved(offset), self.w.moved(offset), self.gemm.transposed
-            )
-            # One product stays queued behind the running one, so the tensor cores never idle.
-            wgmma.wait(1)
-            with code.when(step > 0):
-                self.ring.release(previous)
-            code.assign(previous, at.slot)
-            at.advance()
-            if deferred:
-                deferred.leave_at(step)
-        wgmma.wait(0, sums)
-        with code.when(steps > 0):
-            self.ring.release(previous)
 
     def _summed_over_cluster(self, sums: Fragment) -> Fragment:
         cta, threads = self.cta, self.config.warpgroups * wgmma.WARPGROUP

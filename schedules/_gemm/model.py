@@ -8,8 +8,10 @@ from collections.abc import Iterator
 
 from tirsched.schedules._gemm import ampere, hopper
 from tirsched.schedules._gemm.problem import Mma, Problem, Wgmma
+from tirsched.schedules._gemm.steps import UNPACKED_AT_ONCE
 from tirsched.schedules._hardware import MAX_THREAD_REGISTERS, Gpu, Occupancy, ceil_div, round_up
 from tirsched.schedules._tiles import ring, wgmma
+from tirsched.tir_kernels._quantize import FP8, FP8_BLOCK
 
 Config = Wgmma | Mma
 
@@ -17,29 +19,42 @@ _TYPICAL_N, _TYPICAL_BATCH = 4096, 8  # stand in for symbolic sizes
 _MAX_STAGES = 12
 _L2_BYTES_PER_CYCLE = 48  # of one SM, while all are reading
 _SHARED_BYTES_PER_CYCLE = 128
+_UNPACKED_PER_CYCLE = 32  # int4 weights, at five instructions for each pair
 _CYCLES_PER_US = 1700
 _LATENCY_CYCLES = 1100  # of a load that misses L2
 
 
-def registers(config: Config) -> int:
+def registers(problem: Problem, config: Config) -> int:
     """Of a thread that multiplies: sums, operands, and addresses."""
-    if isinstance(config, Wgmma):
-        sums = config.rows // config.warpgroups * config.columns // wgmma.WARPGROUP
-        return sums * 3 // 2 + 40 if config.defer else sums + 56
-    rows, columns = config.rows // config.warp_rows, config.columns // config.warp_columns
-    return rows * columns // 32 + (rows + columns) // 2 + 56
+    scales = ceil_div(config.depth, problem.int4_group) * 8 if problem.int4_group else 0
+    if isinstance(config, Mma):
+        rows, columns = config.rows // config.warp_rows, config.columns // config.warp_columns
+        return rows * columns // 32 + (rows + columns) // 2 + 56 + rows // 16 * scales
+    bands = config.rows // config.warpgroups // wgmma.ROWS
+    sums = bands * config.columns // 2
+    if problem.dtype == FP8:
+        partials = config.partials * config.columns // config.pieces // 2
+        return sums + partials + 32 + bands * (4 + 3 * scales)
+    unpacked = bands * (UNPACKED_AT_ONCE // 2 + scales) if scales else 0
+    return unpacked + (sums * 3 // 2 + 40 if config.defer else sums + 56)
+
+
+def _sides(problem: Problem, m: int) -> tuple[int, int]:
+    """The lengths that a tile's rows and columns divide."""
+    n = problem.n or _TYPICAL_N
+    return (n, m) if problem.int4_group else (m, n)
 
 
 def occupancy(problem: Problem, m: int, config: Config, gpu: Gpu) -> Occupancy:
-    across = ceil_div(problem.n or _TYPICAL_N, config.columns)
-    down, batch = ceil_div(m, config.rows), problem.batch or _TYPICAL_BATCH
+    (height, width), batch = _sides(problem, m), problem.batch or _TYPICAL_BATCH
+    down, across = ceil_div(height, config.rows), ceil_div(width, config.columns)
     if isinstance(config, Mma):
         return Occupancy(
             gpu,
             batch * down * across,
             config.threads,
-            registers(config),
-            ampere.shared_bytes(config),
+            registers(problem, config),
+            ampere.shared_bytes(problem, config),
         )
     ctas = batch * round_up(down, config.cluster_rows) * round_up(across, config.cluster_columns)
     # The launch takes a whole SM's registers, which the roles then trade.
@@ -49,18 +64,19 @@ def occupancy(problem: Problem, m: int, config: Config, gpu: Gpu) -> Occupancy:
         ctas * config.split,
         config.threads,
         at_launch,
-        hopper.shared_bytes(config),
+        hopper.shared_bytes(problem, config),
         config.cluster,
     )
 
 
 def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
-    if (
-        min(v for name, v in dataclasses.asdict(config).items() if name not in ("trim", "defer"))
-        < 1
-    ):
+    sizes = (v for name, v in dataclasses.asdict(config).items() if name not in ("trim", "defer"))
+    if min(sizes) < 1:
         return False
-    legal = _wgmma_fits(problem, config, gpu) if isinstance(config, Wgmma) else _mma_fits(config)
+    if isinstance(config, Wgmma):
+        legal = _wgmma_fits(problem, config, gpu) and _format_fits(problem, config)
+    else:
+        legal = _mma_fits(config) and problem.dtype != FP8
     return legal and config.stages >= 2 and occupancy(problem, 1, config, gpu).ctas_per_sm > 0
 
 
@@ -79,16 +95,30 @@ def _wgmma_fits(problem: Problem, config: Wgmma, gpu: Gpu) -> bool:
         and config.stages <= 32
         and max(config.cluster_rows, config.cluster_columns) <= 2
         and config.cluster in (1, 2, 4, 8)
-        and registers(config) <= ring.consumer_registers(config.warpgroups)
+        and registers(problem, config) <= ring.consumer_registers(config.warpgroups)
         and (
             config.split == 1
             or (
                 config.split == config.cluster <= ceil_div(problem.k, config.depth)
-                and partial_sums <= config.stages * hopper.stage_bytes(config)
+                and partial_sums <= config.stages * problem.stage_bytes(config)
                 and not config.defer
                 and not problem.grouped  # a CTA without a tile would miss its cluster's barrier
             )
         )
+    )
+
+
+def _format_fits(problem: Problem, config: Wgmma) -> bool:
+    if problem.int4_group and config.columns % (16 * config.split):  # two blocks make a transpose
+        return False
+    if problem.dtype != FP8:
+        return config.pieces == config.partials == 1
+    products = config.rows // config.warpgroups // wgmma.ROWS * config.pieces
+    return (
+        config.depth == FP8_BLOCK
+        and not config.defer
+        and config.columns % (8 * config.pieces) == 0
+        and config.partials <= min(products * (2 if problem.int4_group else 1), 2)
     )
 
 
@@ -110,19 +140,29 @@ def _mma_fits(config: Mma) -> bool:
     )
 
 
-def _wgmma_tiles(gpu: Gpu) -> Iterator[Wgmma]:
+def _wgmma_tiles(problem: Problem, gpu: Gpu) -> Iterator[Wgmma]:
     clusters = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8)]
     shapes = [(64, 1), (128, 2), (192, 3), (256, 2)]
-    for (rows, warpgroups), columns, cluster in itertools.product(
-        shapes, range(16, 257, 8), clusters
+    fp8 = problem.dtype == FP8
+    depths = (FP8_BLOCK,) if fp8 else (64, 128, 256) if problem.int4_group else (64,)
+    endings = [(0, p, q) for p in (1, 2) for q in (2, 1)] if fp8 else [(0, 1, 1), (1, 1, 1)]
+    for (rows, warpgroups), columns, cluster, depth in itertools.product(
+        shapes, range(16, 257, 8), clusters, depths
     ):
-        bare = Wgmma(rows, columns, warpgroups, 0, 64, *cluster)
-        room = gpu.shared_per_cta - hopper.shared_bytes(bare) - ring.barrier_bytes(_MAX_STAGES)
-        stages = min(room // hopper.stage_bytes(bare), _MAX_STAGES)
+        bare = Wgmma(rows, columns, warpgroups, 0, depth, *cluster)
+        room = (
+            gpu.shared_per_cta
+            - hopper.shared_bytes(problem, bare)
+            - ring.barrier_bytes(_MAX_STAGES)
+        )
+        stages = min(room // problem.stage_bytes(bare), _MAX_STAGES)
         # A wave reads least from memory when its tiles form a square.
-        band = 2 ** int(math.log2(gpu.sms * columns / rows) / 2)
-        for defer in (0, 1):
-            yield dataclasses.replace(bare, stages=stages, band=max(band, 2), defer=defer)
+        left, right = problem.bits
+        band = max(2 ** int(math.log2(gpu.sms * columns * right / (rows * left)) / 2), 2)
+        for defer, pieces, partials in endings:
+            yield dataclasses.replace(
+                bare, stages=stages, band=band, defer=defer, pieces=pieces, partials=partials
+            )
 
 
 def _mma_tiles() -> Iterator[Mma]:
@@ -150,18 +190,24 @@ def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
     use = occupancy(problem, m, config, gpu)
     rows, columns, depth = config.rows, config.columns, config.depth
     cores = 2 * rows * columns * depth / gpu.flops_per_cycle
-    present_rows = min(rows, m)  # rows past the edge are not fetched
+    # Traffic counts 16-bit items. Rows past the edge are not fetched.
+    left, right = (bits / 16 for bits in problem.bits)
+    present_rows, cores = min(rows, _sides(problem, m)[0]) * left, cores * right
+    unpacking = rows * depth / _UNPACKED_PER_CYCLE if problem.int4_group else 0
     steps = ceil_div(problem.k, depth)
     if isinstance(config, Wgmma):
-        fetched = present_rows / config.cluster_columns + columns / config.cluster_rows
-        read = rows // wgmma.ROWS * (wgmma.ROWS + columns)
+        fetched = present_rows / config.cluster_columns + columns * right / config.cluster_rows
+        read = rows // wgmma.ROWS * (wgmma.ROWS * left * config.pieces + columns * right)
         steps, in_turn, at_once = ceil_div(steps, config.split), use.waves, 1
-        step_overhead = 90.0 if config.warpgroups > 2 else 0.0
+        step_overhead = 90 * (config.warpgroups > 2) + unpacking / 4
+        if problem.dtype == FP8:  # promoting a piece hides only behind another product
+            cores *= 2 if problem.int4_group else 1
+            step_overhead += rows * columns / 64 / (config.warpgroups * config.partials) ** 2
         finish = 300 + rows * columns / 48 / (use.waves if config.defer else 1)
         if config.split > 1:
             finish += 900 * config.split + rows * columns / 2
     else:
-        fetched = present_rows + columns
+        fetched = present_rows + columns * right
         read = rows * config.warp_columns + columns * config.warp_rows
         in_turn = ceil_div(use.tiles, gpu.sms)
         at_once = min(use.ctas_per_sm, in_turn)
@@ -170,20 +216,24 @@ def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
         finish = (_LATENCY_CYCLES + 700 + rows * columns * config.split / 16) / at_once
     limits = [
         cores,
-        (read + rows + columns) * depth * 2 / _SHARED_BYTES_PER_CYCLE,
+        unpacking,
+        (read + rows * left + columns * right) * depth * 2 / _SHARED_BYTES_PER_CYCLE,
         fetched * depth * 2 / _L2_BYTES_PER_CYCLE,
         _LATENCY_CYCLES / (config.stages - 1) / at_once,
     ]
     # The limits overlap, but not perfectly; and whatever moves costs power, and so clock speed.
     step = sum(limit**6 for limit in limits) ** (1 / 6) + step_overhead
     compute = in_turn * (steps * step + finish) / _CYCLES_PER_US
-    n = problem.n or _TYPICAL_N
-    moved = (problem.batch or _TYPICAL_BATCH) * 2 * (problem.k * (m + n) + m * n)
+    height, width = _sides(problem, m)
+    items = problem.k * (height * left + width * right) + height * width
+    moved = (problem.batch or _TYPICAL_BATCH) * 2 * items
     return math.hypot(compute, moved / gpu.bytes_per_us)
 
 
 @functools.cache
 def candidates(problem: Problem, m: int, gpu: Gpu) -> list[Config]:
-    tiles: list[Config] = [*(_wgmma_tiles(gpu) if gpu.hopper and problem.tma else _mma_tiles())]
+    tiles: list[Config] = [
+        *(_wgmma_tiles(problem, gpu) if gpu.hopper and problem.tma else _mma_tiles())
+    ]
     legal = [config for config in tiles if fits(problem, config, gpu)]
     return sorted(legal, key=lambda config: estimate_us(problem, m, config, gpu))

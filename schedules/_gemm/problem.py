@@ -1,16 +1,18 @@
 """The GEMM description, and the configurations of its two forms."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from tvm import ir
-from tvm.tirx import Buffer
+from tvm.tirx import Buffer, Expr
 
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._gemv.problem import SYMBOLIC, weight_run
-from tirsched.schedules._product.description import Product
+from tirsched.schedules._product.description import Axes, Product
 from tirsched.schedules._tiles import tma
 from tirsched.schedules._tiles.order import GroupedTiling, Tiling
+from tirsched.schedules._tiles.shared import SharedTile
+from tirsched.tir_kernels._quantize import FP8
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,25 @@ class Problem:
     layout: str = "nk"
     tma: bool = True  # whether TMA can address both operands
     grouped: bool = False
+    block_scales: bool = False
+    int4_group: int = 0  # with int4 weights a tile's rows are weights, and its columns tokens
+
+    @property
+    def bits(self) -> tuple[int, int]:
+        """Of the left and the right operand's values in shared memory."""
+        right = 8 if self.dtype == FP8 else 16
+        return 4 if self.int4_group else right, right
+
+    def stage_bytes(self, config: "Wgmma | Mma") -> int:
+        left, right = self.bits
+        return (config.rows * left + config.columns * right) * config.depth // 8
+
+    def tiles(self, config: "Wgmma | Mma", base: Expr) -> tuple[SharedTile, SharedTile]:
+        """The first stage's operands."""
+        left, right = (config.depth * bits // 16 for bits in self.bits)
+        x = SharedTile.at(base, config.rows, left)
+        shape = (config.columns, right)[:: -1 if self.layout == "kn" else 1]
+        return x, SharedTile.at(base + x.size, *shape)
 
 
 @dataclass(frozen=True)
@@ -42,6 +63,8 @@ class Wgmma:
     band: int = 8
     trim: int = 1  # launch the fewest CTAs that keep the number of waves
     defer: int = 0  # store a tile while the next one is multiplied
+    pieces: int = 1  # fp8: parts of the columns that are promoted one after another
+    partials: int = 1  # fp8: sets of registers for those parts' sums
 
     @property
     def threads(self) -> int:
@@ -71,12 +94,31 @@ class Mma:
         return self.warp_rows * self.warp_columns * self.split * 32
 
 
+class BlockScales(NamedTuple):
+    rows: Expr
+    columns: Expr
+
+
+class Int4(NamedTuple):
+    """The product's left operand is a byte of two signed nibbles, each `q * scale + zero`."""
+
+    scale: Expr
+    zero: Expr
+    group: int
+
+
 @dataclass(frozen=True)
 class Gemm:
     """A product, and for a grouped one the tensor that deals its rows out to its batch."""
 
     product: Product
     counts: Buffer | None = None
+    scales: BlockScales | None = None
+    int4: Int4 | None = None
+
+    @property
+    def tokens(self) -> Expr:
+        return (self.product.columns if self.int4 else self.product.rows).size
 
     @property
     def dtype(self) -> str:
@@ -89,14 +131,17 @@ class Gemm:
 
     def layouts(self) -> tuple[tma.Layout | None, tma.Layout | None]:
         product = self.product
-        axes = (
-            (product.depth, product.columns)
-            if self.transposed
-            else (product.columns, product.depth)
-        )
-        return tma.layout_of(product.x, product.rows, product.depth), tma.layout_of(
-            product.w, *axes
-        )
+
+        def layout(operand: Expr, rows: Axes, columns: Axes) -> tma.Layout | None:
+            narrow = (self.int4 or self.dtype == FP8) and ex.item_bytes(ex.dtype_of(operand)) == 1
+            return (
+                tma.layout_in_items(operand, rows)
+                if narrow
+                else tma.layout_of(operand, rows, columns)
+            )
+
+        axes = (product.columns, product.depth)[:: -1 if self.transposed else 1]
+        return layout(product.x, product.rows, product.depth), layout(product.w, *axes)
 
     def out_load(self) -> ir.TensorLoad:
         return self.product.out[self.product.out_index]
@@ -110,11 +155,14 @@ class Gemm:
     def describe(self, m: int) -> Problem:
         return Problem(
             m=1 << (m - 1).bit_length(),
-            n=ex.static(self.product.columns.size) or SYMBOLIC,
+            n=ex.static((self.product.rows if self.int4 else self.product.columns).size)
+            or SYMBOLIC,
             k=self.product.k,
             dtype=self.dtype,
             batch=ex.static(self.product.batch.size) or SYMBOLIC,
             layout="kn" if self.transposed else "nk",
             tma=all(layout is not None for layout in self.layouts()),
             grouped=self.counts is not None,
+            block_scales=self.scales is not None,
+            int4_group=self.int4.group if self.int4 else 0,
         )

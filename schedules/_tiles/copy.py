@@ -26,6 +26,9 @@ class Window:
     columns: Value | None
     aligned: bool = True  # `element` is a plain load, and pieces are whole and 16-byte aligned
 
+    def transposed(self) -> "Window":
+        return Window(lambda i, j: self.element(j, i), self.columns, self.rows, self.aligned)
+
     def has(self, row: Value, column: Value) -> Expr:
         limits = ((row, self.rows), (column, self.columns))
         return ex.all_of(ex.i32(at) < limit for at, limit in limits if limit is not None)

@@ -8,6 +8,7 @@ from tirsched.schedules._expr import cast, dtype_of, u32
 from tirsched.schedules._tiles import code
 
 PTX_TYPE = {"float16": "f16", "bfloat16": "bf16"}
+NIBBLE_POWER = {"float16": 1024.0, "bfloat16": 128.0}  # where the mantissa's last bit is 1
 _AND_OR = 0xEA  # lop3's truth table for (a & b) | c
 
 
@@ -41,7 +42,7 @@ def fma(dtype: str, a: Expr, b: Expr, c: Expr) -> Expr:
     return code.computed(f"fma.rn.{PTX_TYPE[dtype]}x2", "uint32", a, b, c)
 
 
-def permute(a: Expr, b: Expr, selector: int) -> Expr:
+def permute(a: Expr, b: Expr, selector: Expr | int) -> Expr:
     return code.computed("prmt.b32", "uint32", a, b, u32(selector))
 
 
@@ -51,7 +52,7 @@ def nibble_pairs(dtype: str, word: Expr, zero: int) -> list[Expr]:
     A nibble placed in the mantissa of a power of two is that power plus the nibble, so no
     conversion is needed. float16's mantissa has room for two positions, which saves shifts.
     """
-    power, positions = (1024.0, 2) if dtype == "float16" else (128.0, 1)
+    power, positions = NIBBLE_POWER[dtype], 2 if dtype == "float16" else 1
     pairs = []
     for nibble in range(4):
         position = nibble % positions

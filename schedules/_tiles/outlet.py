@@ -9,6 +9,7 @@ from tirsched.schedules._hardware import WARP
 from tirsched.schedules._tiles import code, launch, memory
 from tirsched.schedules._tiles.copy import Pieces, Window
 from tirsched.schedules._tiles.fragment import BAND, BLOCK
+from tirsched.schedules._tiles.mma import SliceReader
 from tirsched.schedules._tiles.shared import SharedTile, tile_bytes
 
 _WIDTHS = (64, 32, 16, 8)
@@ -27,7 +28,10 @@ def strips(columns: int) -> Iterator[tuple[int, int]]:
 class Outlet:
     """One warp's own `slots` slots from `base` on, so that it waits for no other warp."""
 
-    def __init__(self, cta: launch.Cta, base: Expr, slots: int, by_tma: bool) -> None:
+    def __init__(
+        self, cta: launch.Cta, base: Expr, slots: int, by_tma: bool, transposed: bool = False
+    ) -> None:
+        self.transposed = transposed
         self.cta, self.base, self.slots, self.by_tma = cta, base, slots, by_tma
         self._strips = 0
 
@@ -47,7 +51,7 @@ class Outlet:
         TMA stops only at the tensor's edge. Where `tma_may_clip` is false the lanes store instead.
         """
         slot = self.base + self._strips % self.slots * SLOT_BYTES
-        tile = SharedTile.at(slot, BAND, len(blocks) * BLOCK)
+        tile = SharedTile.at(slot, *(BAND, len(blocks) * BLOCK)[:: -1 if self.transposed else 1])
         # Which slot the previous tile ended on is not tracked, so the first strip waits for all.
         self._await_slots(self.slots - 1 if self._strips else 0)
         self._strips += 1
@@ -77,12 +81,16 @@ class Outlet:
 
     def _write(self, tile: SharedTile, blocks: Sequence[Sequence[Expr]]) -> None:
         lane = self.cta.lane
-        if self.cta.gpu.hopper and len(blocks) > 1:
+        if self.transposed:
+            writer = SliceReader(tile, "a_transposed", lane, 0, BAND)
+            for step, pair in enumerate(zip(blocks[::2], blocks[1::2], strict=True)):
+                writer.write(step, [*pair[0], *pair[1]], self.cta.gpu.hopper)
+        elif self.cta.gpu.hopper and len(blocks) > 1:
             cursor = tile.cursor(lane % 16, lane // 16 * BLOCK)
             for block in range(0, len(blocks), 2):
                 address = u32(cursor.address(0, block * BLOCK))
-                pair = [*blocks[block], *blocks[block + 1]]
-                code.ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16", address, *pair)
+                four = [*blocks[block], *blocks[block + 1]]
+                code.ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16", address, *four)
         else:
             cursor = tile.cursor(lane // 4, lane % 4 * 2)
             for block, words in enumerate(blocks):

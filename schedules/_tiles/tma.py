@@ -1,5 +1,6 @@
 """Hopper's copy engine: whole tiles between a tensor and shared memory, clipped at its edges."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, Var
 
 from tirsched.schedules import _expr as ex
+from tirsched.schedules._blocks import buffer
 from tirsched.schedules._hardware import round_up
 from tirsched.schedules._product.description import Axes
 from tirsched.schedules._tiles import code
@@ -38,6 +40,10 @@ class Layout:
     row: Var
     column: Var
 
+    @property
+    def item_type(self) -> str:
+        return str(self.tensor.dtype) if ex.item_bytes(self.tensor.dtype) == ITEM else "uint16"
+
     def coordinates(self, row: Value, column: Value, others: Mapping[Var, Expr]) -> list[Expr]:
         values = {**others, self.row: ex.i64(row), self.column: ex.i64(column)}
         return [ex.i32(ex.substitute(d.coordinate, values)) for d in self.dimensions]
@@ -55,7 +61,7 @@ def layout_of(load: Expr, rows: Axes, columns: Axes, aligned: bool = False) -> L
     dimensions = [
         _Dimension(*parts)
         for parts in zip(shape, strides, load.indices, strict=True)
-        if ex.static(parts[0]) != 1
+        if ex.static(parts[0]) != 1 or ex.used(parts[2], rows.extents)
     ]
     for axes, merged in ((rows, row), (columns, column)):
         if not _merge(dimensions, axes, merged):
@@ -69,6 +75,14 @@ def layout_of(load: Expr, rows: Axes, columns: Axes, aligned: bool = False) -> L
         and not ex.loads([d.coordinate for d in outer])
     )
     return Layout(load.source, dimensions, row, column) if addressable else None
+
+
+def layout_in_items(load: ir.TensorLoad, rows: Axes) -> Layout | None:
+    """For a tensor of bytes whose last axis runs along the columns, two bytes to a column."""
+    *outer, length = load.source.shape
+    view, item = buffer("items", [*outer, length // ITEM], "uint16"), Var("item", "int64")
+    layout = layout_of(view[(*list(load.indices)[:-1], item)], rows, Axes({item: view.shape[-1]}))
+    return layout and dataclasses.replace(layout, tensor=load.source)
 
 
 def _merge(dimensions: list[_Dimension], axes: Axes, merged: Var) -> bool:
@@ -100,7 +114,7 @@ class TensorMap:
         ]
         encode = T.call_packed(
             "runtime.cuTensorMapEncodeTiled",
-            *(handle, str(layout.tensor.dtype), len(dimensions), layout.tensor.data),
+            *(handle, layout.item_type, len(dimensions), layout.tensor.data),
             *(d.extent for d in dimensions),
             *(d.stride for d in dimensions[1:]),
             *box,

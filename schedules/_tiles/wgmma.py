@@ -29,21 +29,27 @@ def multiply(
     b: SharedTile,
     b_transposed: bool = False,
     accumulate: Value = True,
+    depths: tuple[int, int] | None = None,
 ) -> None:
-    """Starts `c (+)= a b^T`, or `a b` if `b_transposed`, as one group for `wait` to count."""
-    kind, depth = PTX_TYPE[dtype], b.rows if b_transposed else b.columns
-    name = f"wgmma.mma_async.sync.aligned.m64n{c.columns}k16.f32.{kind}.{kind}"
+    """Starts `c (+)= a b^T`, or `a b` if `b_transposed`, as one group for `wait` to count.
+
+    `depths` gives the first and the count of those of `b` that a register operand holds. fp8
+    operands count two values as one item, which makes their layouts those of 16-bit ones.
+    """
+    first, depth = depths or (0, b.rows if b_transposed else b.columns)
+    kind, halves = PTX_TYPE.get(dtype, "e4m3"), dtype in PTX_TYPE
+    name = f"wgmma.mma_async.sync.aligned.m64n{c.columns}k{16 if halves else 32}.f32.{kind}.{kind}"
     right = _Descriptors(b, b_transposed)
     left = _Descriptors(a, False) if isinstance(a, SharedTile) else a
     code.ptx("wgmma.fence.sync.aligned")
     for step in range(depth // 16):
-        keep = T.ptx.pred(1 if step else i32(accumulate))
+        keep, place = T.ptx.pred(1 if step else i32(accumulate)), first // 16 + step
         for index, band in enumerate(c.bands):
             if isinstance(left, _Descriptors):
-                operands = [left.at(step, index * ROWS), right.at(step), keep, 1, 1, 0]
+                operands = [left.at(step, index * ROWS), right.at(place), keep, 1, 1, *[0] * halves]
             else:
-                operands = [*left[index][step], right.at(step), keep, 1, 1]
-            code.ptx(name, *band, *operands, int(b_transposed))
+                operands = [*left[index][step], right.at(place), keep, 1, 1]
+            code.ptx(name, *band, *operands, *[int(b_transposed)] * halves)
     code.ptx("wgmma.commit_group.sync.aligned")
 
 

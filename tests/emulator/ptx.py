@@ -96,12 +96,14 @@ class Instruction:
 
     @property
     def half(self):
+        if "e4m3" in self.words:
+            return "float8_e4m3fn"
         return next(
             _HALF[w.removesuffix("x2")] for w in self.words if w.removesuffix("x2") in _HALF
         )
 
     def pairs(self, index):
-        return self.get(index).copy().view(self.half).reshape(32, 2).astype(np.float64)
+        return self.get(index).copy().view(self.half).reshape(32, -1).astype(np.float64)
 
     def put_pairs(self, index, values):
         self.put(index, np.ascontiguousarray(values.astype(self.half)).view(np.uint32)[:, 0])
@@ -112,12 +114,14 @@ class Instruction:
         self.put(0, self.get(1).astype(np.uint64) | self.get(2).astype(np.uint64) << np.uint64(32))
 
     def lop3(self):
-        assert self.one(4) == 0xEA
-        self.put(0, self.get(1) & self.get(2) | self.get(3))
+        combine = {0xEA: np.bitwise_or, 0x6A: np.bitwise_xor}[self.one(4)]
+        self.put(0, combine(self.get(1) & self.get(2), self.get(3)))
 
     def prmt(self):
         source = np.stack([self.get(1), self.get(2)], axis=1).view(np.uint8)
-        chosen = source[:, [self.one(3) >> 4 * byte & 7 for byte in range(4)]]
+        selectors = self.get(3).astype(np.int64)[:, None] >> 4 * np.arange(4) & 15
+        assert (selectors < 8).all(), "sign replication is not emulated"
+        chosen = np.take_along_axis(source, selectors, axis=1)
         self.put(0, np.ascontiguousarray(chosen).view(np.uint32)[:, 0])
 
     def fma_half(self):
@@ -308,7 +312,7 @@ class Instruction:
     # Tensor cores
 
     def _left_from_registers(self, first):
-        blocks = [self.pairs(first + index).reshape(8, 8) for index in range(4)]
+        blocks = [self.pairs(first + index).reshape(8, -1) for index in range(4)]
         return np.block([[blocks[0], blocks[2]], [blocks[1], blocks[3]]])
 
     def _accumulate(self, places, product, keep=True):
@@ -323,7 +327,7 @@ class Instruction:
         self._accumulate(places, self._left_from_registers(4) @ right.T)
 
     def _described(self, descriptor, rows, transposed):
-        """Reads `[rows, 16]` through a matrix descriptor."""
+        """Reads 32 bytes of each row through a matrix descriptor."""
         start, leading, stride = ((descriptor >> shift & 0x3FFF) * 16 for shift in (0, 16, 32))
         swizzle, row, k = 256 >> (descriptor >> 62), np.asarray(rows)[:, None], np.arange(16)
         if transposed:
@@ -333,25 +337,34 @@ class Instruction:
         else:
             offsets = row // 8 * stride + row % 8 * swizzle + k * 2
         offsets = _swizzled(start + offsets, swizzle) - SHARED_START
-        return self.cta.arena.read(offsets, self.half)[..., 0].astype(np.float64)
+        items = self.cta.arena.read(offsets, np.uint16)[..., 0]
+        return np.ascontiguousarray(items).view(self.half).astype(np.float64)
 
-    def _wgmma(self, left, right_at):
+    def _wgmma(self, left, right_at, transposed):
         self.whole_warp()
         columns = next(
-            int(m[1]) for word in self.words if (m := re.fullmatch(r"m64n(\d+)k16", word))
+            int(m[1]) for word in self.words if (m := re.fullmatch(r"m64n(\d+)k\d+", word))
         )
         places = [operand.place(self.warp) for operand in self.operands[: columns // 2]]
-        right = partial(self._described, self.one(right_at), np.arange(columns), self.one(-1))
+        right = partial(self._described, self.one(right_at), np.arange(columns), transposed)
         keep = self.one(right_at + 1)
         self.warp.open["wgmma"].append(lambda: self._accumulate(places, left() @ right().T, keep))
 
     def wgmma_f16_ss(self):
         rows = self.warp.threads[0] // 32 % 4 * 16 + np.arange(16)
-        self._wgmma(partial(self._described, self.one(-7), rows, self.one(-2)), -6)
+        self._wgmma(partial(self._described, self.one(-7), rows, self.one(-2)), -6, self.one(-1))
 
     def wgmma_f16_rs(self):
         left = self._left_from_registers(-9)
-        self._wgmma(lambda: left, -5)
+        self._wgmma(lambda: left, -5, self.one(-1))
+
+    def wgmma_fp8_ss(self):
+        rows = self.warp.threads[0] // 32 % 4 * 16 + np.arange(16)
+        self._wgmma(partial(self._described, self.one(-5), rows, False), -4, False)
+
+    def wgmma_fp8_rs(self):
+        left = self._left_from_registers(-8)
+        self._wgmma(lambda: left, -4, False)
 
     wgmma_bf16_ss, wgmma_bf16_rs = wgmma_f16_ss, wgmma_f16_rs
 

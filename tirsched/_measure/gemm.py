@@ -8,6 +8,15 @@ from torch import Tensor
 from tirsched._measure.subject import Call, Subject
 
 
+def by_group(x: Tensor, w: Tensor, counts: Tensor) -> Tensor:
+    """Each group's rows times its `w[group, k, n]`."""
+    out, first = x.new_zeros(len(x), w.shape[-1]), 0
+    for weights, count in zip(w, counts.clamp_min(0).tolist(), strict=True):
+        out[first : first + count] = x[first : first + count] @ weights
+        first += count
+    return out
+
+
 class _Dense(Subject):
     def _weights(self, *leading: int) -> Tensor:
         shape = [self.arguments[axis] for axis in self.arguments["layout"]]
@@ -40,12 +49,7 @@ class GroupedGemm(_Dense):
 
     def compute(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
         x, w, counts = inputs
-        out, first = torch.zeros(len(x), self.arguments["n"], dtype=dtype, device=self.device), 0
-        for weights, count in zip(w, counts.clamp_min(0).tolist(), strict=True):
-            rows = slice(first, first + count)
-            out[rows] = x[rows].to(dtype) @ self._right(weights.to(dtype))
-            first += count
-        return [out]
+        return [by_group(x.to(dtype), self._right(w.to(dtype)), counts)]
 
     def peers(self) -> list[tuple[str, Call]]:
         groups, m = self.arguments["groups"], self.arguments["m"]

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 Call = Callable[..., object]  # takes the inputs, then the outputs
+T = TypeVar("T")
 
 
 class WrongResult(RuntimeError):
@@ -19,7 +20,9 @@ class Subject(ABC):
 
     def __init__(self, arguments: dict[str, Any], device: str, ampere_form: bool) -> None:
         self.arguments, self.device, self.ampere_form = arguments, device, ampere_form
-        self.dtype: torch.dtype = getattr(torch, arguments["dtype"])
+        self.dtype: torch.dtype = (
+            torch.float16 if arguments.get("dtype") == "float16" else torch.bfloat16
+        )
         self.generator = torch.Generator(device).manual_seed(0)
 
     @abstractmethod
@@ -35,6 +38,14 @@ class Subject(ABC):
     def fresh(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """With a copy of each input that a call changes."""
         return list(inputs)
+
+    @staticmethod
+    def beside(tensors: Sequence[Tensor], made: dict[int, T], make: Callable[[], T]) -> T:
+        """What a peer needs in its own format: made once for each copy of the inputs."""
+        key = tensors[0].data_ptr()
+        if key not in made:
+            made[key] = make()
+        return made[key]
 
     def bytes_read(self, inputs: Sequence[Tensor]) -> int:
         return sum(tensor.nbytes for tensor in inputs)

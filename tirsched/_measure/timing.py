@@ -26,7 +26,8 @@ class Rotation:
         ]
 
     def capture(self, call: Call) -> "Replay":
-        call(*self.sets[0])  # lazy set-up cannot be captured
+        for tensors in self.sets:  # lazy set-up must not be captured
+            call(*tensors)
         once = Replay(call, self.sets)
         rounds = min(round(_GRAPH_SECONDS / (once.seconds(1) * len(self.sets))), 16)
         return Replay(call, self.sets * rounds) if rounds > 1 else once
