@@ -3,15 +3,11 @@
 import math
 
 from tvm import ir, tirx
-from tvm.tirx import Buffer, Expr, Stmt
+from tvm.tirx import Buffer, Stmt
 
 from tirsched.schedules import _expr as ex
 from tirsched.tir_kernels._arguments import MAX_SIZE
-
-
-def require(condition: Expr, message: str) -> Stmt:
-    # The Python wrapper misnames its first two arguments.
-    return tirx.AssertStmt(condition, ir.StringImm("ValueError"), [ir.StringImm(message)])
+from tirsched.tir_kernels._loops import require
 
 
 def argument_checks(func: tirx.PrimFunc) -> list[Stmt]:

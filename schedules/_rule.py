@@ -116,16 +116,19 @@ class Rule(dlight.ScheduleRule):
         return realise(func, choices) if choices else None
 
 
-def choose(rules: Sequence[Rule], func: tirx.PrimFunc, target: Target) -> list[Choice]:
-    """The first matching rule's choices; empty if all decline."""
-    gpu = gpu_for(target)
+def choose(
+    rules: Sequence[Rule], func: tirx.PrimFunc, target: Target, reasons: list[str] | None = None
+) -> list[Choice]:
+    """The first matching rule's choices; empty if all decline. `reasons` collects why they did."""
+    gpu, reasons = gpu_for(target), [] if reasons is None else reasons
     if gpu is None or not isinstance(func, tirx.PrimFunc):
+        reasons.append("the rules need a PrimFunc, and sm_80 or newer")
         return []
     for rule in rules:
         try:
             return [_choose(branch, rule._lookup) for branch in rule._match(func, gpu)]
-        except Declined:
-            continue
+        except Declined as reason:
+            reasons.append(str(reason))
     return []
 
 

@@ -4,11 +4,17 @@ from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 from tvm.target import Target
 
+_NAMES = ("Matmul", "GEMV", "Reduction", "GeneralReduction", "Fallback")
+
 
 def stock_rules() -> list[dlight.ScheduleRule]:
-    gpu = dlight.gpu
-    rules = [gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()]
-    return [_PassesOn(rule) for rule in rules]
+    return [_PassesOn(getattr(dlight.gpu, name)()) for name in _NAMES]
+
+
+def stock_rule_for(func: tirx.PrimFunc, target: Target) -> str | None:
+    with target:
+        tried = zip(_NAMES, stock_rules(), strict=True)
+        return next((name for name, rule in tried if rule.apply(func, target, False)), None)
 
 
 class _PassesOn(dlight.ScheduleRule):

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -12,6 +14,11 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, and none was found"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_kernel_cache(tmp_path_factory):
+    os.environ["TIRSCHED_CACHE"] = str(tmp_path_factory.mktemp("kernels"))
 
 
 @pytest.fixture(autouse=True)

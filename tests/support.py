@@ -12,8 +12,10 @@ import pytest
 import torch
 import tvm
 from emulator import emulated
+from tvm import relax
 from tvm.support import nvcc
 
+import tirsched
 from tirsched._measure.subject import Checker
 from tirsched._measure.subjects import subject_for
 from tirsched._plan import Plan, cuda_source, plan
@@ -174,6 +176,30 @@ def random_arguments(func, sizes=None, device="cuda"):
             tensors.append(bits.int().view(dtype))
     tensors[-1].fill_(torch.nan)
     return tensors
+
+
+def relax_module(body, *types):
+    """`main` takes a tensor for each `(shape, dtype)`."""
+    builder = relax.BlockBuilder()
+    inputs = [relax.Var(f"in{i}", relax.TensorType(*kind)) for i, kind in enumerate(types)]
+    with builder.function("main", inputs):
+        with builder.dataflow():
+            out = builder.emit_output(body(*inputs))
+        builder.emit_func_output(out)
+    return builder.get()
+
+
+def relax_main(mod, device, name="main"):
+    """A function through the pipeline, on PyTorch tensors."""
+    target = target_for(None) if device == "cuda" else tvm.target.Target("llvm")
+    executable = tvm.compile(mod, target, relax_pipeline=tirsched.pipeline(target))
+    model = relax.VirtualMachine(executable, tvm.device(device))
+
+    def call(*tensors):
+        out = model[name](*(tvm.runtime.from_dlpack(t.detach().clone()) for t in tensors))
+        return torch.from_dlpack(out) if hasattr(out, "shape") else [*map(torch.from_dlpack, out)]
+
+    return call
 
 
 def run_python(*arguments, **options):

@@ -47,6 +47,7 @@ def trial_of(text, device, config):
     "text",
     [
         dense(9, 21, "kv_heads=2,causal=1,lse=1", batch=2, heads=6, dim=8),
+        dense(21, 17, "causal=absolute,window=6"),
         dense(21, 9, "causal=top_left,window=4,softcap=2,scale=0.7,dtype=bfloat16"),
         dense(9, 21, "kv_heads=2,window=3,mask=b1qk,bias=1gq1,lse=1", batch=2, heads=4),
         dense(5, 7, "packed=1,causal=1", batch=3),
@@ -66,6 +67,7 @@ def test_plain_algorithm(text, symbolic):
         (dense(150, 200, "kv_heads=2,causal=1,lse=1", heads=4), HOPPER),
         (dense(200, 130, "dtype=bfloat16", dim=96), Wgmma(192, 80, 3, 3, 1, outlet_slots=1)),
         (dense(270, 150, "window=40,softcap=3", dim=40), Wgmma(192, 64, 3)),
+        (dense(100, 70, "causal=absolute"), Wgmma(128, 32, 2)),
         (dense(70, 90, "causal=top_left", batch=2, dim=72), Wgmma(128, 48, 2, 2, 1, 1)),
         (dense(130, 136, "bias=1hqk,scale=0.3,causal=1", heads=2), HOPPER),
         (dense(40, 70, "bias=b11k,softcap=5,lse=1", batch=2), HOPPER),

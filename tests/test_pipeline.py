@@ -1,6 +1,6 @@
 import pytest
 import tvm
-from support import H100, both_targets
+from support import H100, both_targets, relax_module
 from tvm import relax
 from tvm.s_tir import dlight
 from user_functions import legalized
@@ -9,15 +9,7 @@ import tirsched
 
 
 def module(body, *shapes):
-    builder = relax.BlockBuilder()
-    inputs = [
-        relax.Var(f"in{i}", relax.TensorType(shape, "float16")) for i, shape in enumerate(shapes)
-    ]
-    with builder.function("main", inputs):
-        with builder.dataflow():
-            out = builder.emit_output(body(*inputs))
-        builder.emit_func_output(out)
-    return builder.get()
+    return relax_module(body, *((shape, "float16") for shape in shapes))
 
 
 def kernels(mod):

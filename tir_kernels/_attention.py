@@ -18,7 +18,7 @@ from tirsched.tir_kernels._arguments import (
     total,
 )
 from tirsched.tir_kernels._attention_loops import plain_attention
-from tirsched.tir_kernels._attention_meaning import Attention
+from tirsched.tir_kernels._attention_meaning import POSITIONS, Attention
 
 MAX_DIM = 256
 SPLIT_UNIT = 128  # every key block of a few-query kernel divides it
@@ -120,7 +120,7 @@ def describe(arguments: dict[str, Any]) -> Attention:
     if given["append"]:
         tensors += [tensor(name, [*queries, kv_heads, dim], dtype) for name in ("new_k", "new_v")]
     extents = {"1": 1, "b": batch, "h": heads, "g": kv_heads, "q": q_len, "k": kv_len}
-    axes = {name: _broadcast_axes(name, given[name]) for name in ("mask", "bias") if given[name]}
+    axes = {name: broadcast_axes(name, given[name]) for name in ("mask", "bias") if given[name]}
     for name, letters in axes.items():
         shape = [extents[letter] for letter in letters]
         tensors.append(tensor(name, shape, "bool" if name == "mask" else dtype))
@@ -131,7 +131,7 @@ def describe(arguments: dict[str, Any]) -> Attention:
     return Attention(
         {t.name: t for t in tensors},
         causal=bool(given["causal"]),
-        top_left=given["causal"] == "top_left",
+        alignment=given["causal"] if given["causal"] in POSITIONS else "bottom_right",
         scale=float(given["scale"] or dim**-0.5),
         window=int(given["window"] or 0),
         softcap=float(given["softcap"] or 0),
@@ -142,7 +142,7 @@ def describe(arguments: dict[str, Any]) -> Attention:
 
 def _check_options(given: dict[str, Any], kv_heads: int) -> None:
     one_of("dtype", given["dtype"], HALF_DTYPES)
-    one_of("causal", given["causal"], (False, True, "bottom_right", "top_left"))
+    one_of("causal", given["causal"], (False, True, *POSITIONS))
     for name in ("packed", "append", "lse"):
         one_of(name, given[name], (False, True))
     multiple("dim", given["dim"], 8, limit=MAX_DIM)
@@ -161,7 +161,7 @@ def _check_options(given: dict[str, Any], kv_heads: int) -> None:
             raise ValueError(f"{name} must be left out with packed, as it needs one q_len")
 
 
-def _broadcast_axes(name: str, value: object) -> str:
+def broadcast_axes(name: str, value: object) -> str:
     letters = "11qk" if value == 1 else str(value)
     options = ("b1", "hg1", "q1", "k1")
     if len(letters) != 4 or any(a not in o for a, o in zip(letters, options, strict=True)):

@@ -60,7 +60,7 @@ def plain_attention(attention: Attention) -> tirx.PrimFunc:
         ]
         if "lse" in attention:
             lse = attention.of_query("lse", sequence, i, head)
-            steps.append(assign(lse, largest + tirx.log(total)))
+            steps.append(assign(lse, attention.stored_lse(largest + tirx.log(total))))
         return in_order(*steps)
 
     def append(sequence: Sequence, i: Expr, head: Expr) -> Stmt:
@@ -78,5 +78,5 @@ def plain_attention(attention: Attention) -> tirx.PrimFunc:
         return each("b", attention.batch, for_sequence)
 
     stages = [for_queries(attention.kv_heads, append)] if "new_k" in attention else []
-    body = in_order(*stages, for_queries(attention.heads, attend))
-    return function(list(attention.tensors.values()), [state, sums], body)
+    body = in_order(*attention.checks, *stages, for_queries(attention.heads, attend))
+    return function(attention.parameters, [state, sums], body)

@@ -13,6 +13,13 @@ from tvm.tirx import Buffer, Expr
 
 from tirsched.tir_kernels._indexing import Index, Keep, at, clamp, i32, i64, span
 
+# How far ahead of its index a query stands, given the keys less the queries.
+POSITIONS: dict[str, Callable[[Expr], Index]] = {
+    "bottom_right": lambda surplus: surplus,
+    "top_left": lambda surplus: 0,
+    "absolute": lambda surplus: tirx.max(surplus, -surplus),
+}
+
 
 class Sequence(NamedTuple):
     b: Expr
@@ -26,8 +33,8 @@ class Sequence(NamedTuple):
 class Attention:
     tensors: dict[str, Buffer]
     causal: bool
-    top_left: bool
-    scale: float
+    alignment: str  # where a query stands among the keys: a key of POSITIONS
+    scale: float | Expr
     window: int  # 0 for none, as are the next two
     softcap: float
     split: int
@@ -38,6 +45,15 @@ class Attention:
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
+
+    @property
+    def parameters(self) -> list[Buffer | tirx.Var]:
+        return list(self.tensors.values())
+
+    @property
+    def checks(self) -> list[tirx.Stmt]:
+        """Of the parameters that are not tensors."""
+        return []
 
     @property
     def dtype(self) -> str:
@@ -77,6 +93,11 @@ class Attention:
         return self["q_offsets"].shape[0] - 1 if self.packed else self["q"].shape[0]
 
     @property
+    def q_len(self) -> Expr:
+        """The most queries that a sequence can have."""
+        return self["q"].shape[-3]
+
+    @property
     def tokens(self) -> Expr:
         return math.prod(list(self["q"].shape)[:-2])
 
@@ -91,12 +112,12 @@ class Attention:
         first_key, keys = span(self.tensors.get("kv_offsets"), b, self.capacity, keep)
         if "lengths" in self:
             keys = keep(clamp(at(self["lengths"], b), 0, keys))
-        queries = span(self.tensors.get("q_offsets"), b, self["q"].shape[-3], keep)
+        queries = span(self.tensors.get("q_offsets"), b, self.q_len, keep)
         return Sequence(b, *queries, first_key, keys)
 
     def visible(self, sequence: Sequence, i: Expr) -> tuple[Expr, Expr]:
         """Query `i` sees the keys from the first value up to the second, which may be lower."""
-        position = i if self.top_left else i + (sequence.keys - sequence.queries)
+        position = i + POSITIONS[self.alignment](sequence.keys - sequence.queries)
         first = tirx.max(position - (self.window - 1), 0) if self.window else i32(0)
         ahead = 1 if self.causal else self.window
         return first, tirx.min(position + ahead, sequence.keys) if ahead else sequence.keys
@@ -105,6 +126,15 @@ class Attention:
         """An element of a tensor that has an entry for each query."""
         leading = [sequence.first_query + i] if self.packed else [sequence.b, i]
         return at(self[name], *leading, *rest)
+
+    def of_token(self, name: str, token: Expr, *rest: Index) -> ir.TensorLoad:
+        """`of_query`, with the queries of all sequences numbered in one run."""
+        queries = tirx.max(self.q_len, 1)
+        flat = len(self["q"].shape) == 3
+        return at(self[name], *([token] if flat else [token // queries, token % queries]), *rest)
+
+    def stored_lse(self, natural: Expr) -> Expr:
+        return natural
 
     def page_id(self, sequence: Sequence, j: Index) -> Expr:
         return at(self["table"], sequence.b, j // self.page)

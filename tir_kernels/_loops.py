@@ -24,6 +24,11 @@ def when(condition: Expr, body: Stmt) -> Stmt:
     return tirx.IfThenElse(condition, body, None)
 
 
+def require(condition: Expr, message: str) -> Stmt:
+    # The Python wrapper misnames its first two arguments.
+    return tirx.AssertStmt(condition, ir.StringImm("ValueError"), [ir.StringImm(message)])
+
+
 def in_order(*steps: Stmt) -> Stmt:
     return tirx.SeqStmt(list(steps)) if len(steps) > 1 else steps[0]
 

@@ -23,7 +23,7 @@ _MASKED, _LAST = 1, 2  # a block's note has these below its number
 
 
 def plainly_read(attention: Attention) -> list[Buffer]:
-    names = ("table", "lengths", "q_offsets", "kv_offsets", "bias", "workspace")
+    names = ("table", "table_offsets", "lengths", "q_offsets", "kv_offsets", "bias", "workspace")
     return [attention[name] for name in names if name in attention]
 
 

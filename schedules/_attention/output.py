@@ -30,7 +30,9 @@ class Output:
                 row = kept(tile.row + line.row)
                 with code.when(tirx.all(self.work.has(tile, row), sums.lane_column < 1)):
                     lse = self.attention.of_query("lse", tile.sequence, *self.work.place(tile, row))
-                    code.assign(lse, softmax.log_sum(index, totals[index]))
+                    code.assign(
+                        lse, self.attention.stored_lse(softmax.log_sum(index, totals[index]))
+                    )
         self.outlet.begin_tile()
         for band in range(len(sums.bands)):
             row = kept(tile.row + sums.band_row(band))

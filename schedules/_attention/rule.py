@@ -18,7 +18,7 @@ from tirsched.schedules._attention.model import FEW_QUERIES, Config, Sizes
 from tirsched.schedules._attention.problem import Mma, Problem, Wgmma
 from tirsched.schedules._attention.splits import Splits
 from tirsched.schedules._attention.work import Work
-from tirsched.schedules._checks import require as host_check
+from tirsched.schedules._attention.workspace import fixed_words
 from tirsched.schedules._hardware import Gpu, power_of_two
 from tirsched.schedules._identify import arguments_of
 from tirsched.schedules._product.stages import Declined
@@ -28,6 +28,8 @@ from tirsched.tir_kernels import attention, paged_attention
 from tirsched.tir_kernels._arguments import MAX_SIZE
 from tirsched.tir_kernels._attention import describe
 from tirsched.tir_kernels._attention_meaning import Attention
+from tirsched.tir_kernels._cache import cache_attention, describe_cache
+from tirsched.tir_kernels._loops import require as host_check
 
 _TYPICAL = Sizes(batch=8, q_len=2048, kv_len=4096)  # stand in for symbolic sizes
 
@@ -55,7 +57,7 @@ class AttentionCase(Case[Config]):
         tiled = tiled and ex.static(attention.capacity % 8) in (0, None)
         names = ["q", "k", "v", "out", *["bias"] * tiled]
         addressable = all(tensors.layout(attention, name) is not None for name in names)
-        single = 1 in map(ex.static, (attention["q"].shape[-3], attention.capacity))
+        single = 1 in map(ex.static, (attention.q_len, attention.capacity))
         return Problem(
             batch=power_of_two(self.batch),
             q_len=power_of_two(self.q_len),
@@ -88,6 +90,9 @@ class AttentionCase(Case[Config]):
         used = summary.end if summary else ex.i64(COUNTER_WORDS)
         splits = Splits(work, gpu.sms * config.spread if isinstance(config, Mma) else 0, used)
         with code.recording() as statements:
+            if attention["workspace"] not in set(self.func.params):
+                code.emit(tirx.AllocBuffer(attention["workspace"]))
+            statements += attention.checks
             statements += _size_checks(attention, work.count * splits.count, splits.end)
             if "new_k" in attention:
                 emit_append(attention, gpu)
@@ -136,7 +141,7 @@ def _size_checks(attention: Attention, ctas: Expr, workspace: Expr) -> list[tirx
     return [host_check(ex.simplify(holds), message) for message, holds in checks.items()]
 
 
-def match_attention(func: tirx.PrimFunc) -> tuple[dict[str, Any], Attention] | None:
+def _match_attention(func: tirx.PrimFunc) -> tuple[dict[str, Any], Attention] | None:
     """The arguments that made `func`, and its meaning over its own tensors."""
     arguments = arguments_of(func, attention) or arguments_of(func, paged_attention)
     if arguments is None:
@@ -146,13 +151,29 @@ def match_attention(func: tirx.PrimFunc) -> tuple[dict[str, Any], Attention] | N
     return arguments, dataclasses.replace(meaning, tensors=own)
 
 
+def _match_cache(func: tirx.PrimFunc) -> tuple[dict[str, Any], Attention] | None:
+    arguments = arguments_of(func, cache_attention)
+    if arguments is None:
+        return None
+    lengths = {"batch": None, "q_len": 1 if arguments["role"] == "decode" else None, "kv_len": None}
+    return lengths, describe_cache(arguments, list(func.params))
+
+
+def _with_workspace(meaning: Attention) -> Attention:
+    """TVM's cache fixes the signatures, so its functions allocate their own."""
+    if "workspace" in meaning:
+        return meaning
+    workspace = blocks.buffer("workspace", [fixed_words(meaning.dim)], "float32")
+    return dataclasses.replace(meaning, tensors=meaning.tensors | {"workspace": workspace})
+
+
 class Flash(Rule):
-    """`tir_kernels.attention` and `paged_attention`."""
+    """`tir_kernels.attention`, `paged_attention`, and their forms for TVM's cache."""
 
     def _match(self, func: tirx.PrimFunc, gpu: Gpu) -> list[Branch]:
-        matched = match_attention(func)
+        matched = _match_attention(func) or _match_cache(func)
         if matched is None:
-            raise Declined("it is not an attention kernel")
+            raise Declined
         arguments, meaning = matched
         batch, kv_len = (None if meaning.split else arguments[n] for n in ("batch", "kv_len"))
         tokens, capacity = meaning.tokens, meaning.capacity
@@ -173,7 +194,9 @@ class Flash(Rule):
                 options = [(aligned, True)] * (q_len > FEW_QUERIES) + [(True, False)]
                 options = options[-1:] if not gpu.hopper and "bias" not in meaning else options
             for condition, holds in options:
-                case = AttentionCase(func, meaning, batch, q_len, kv_len, holds, gpu)
+                case = AttentionCase(
+                    func, _with_workspace(meaning), batch, q_len, kv_len, holds, gpu
+                )
                 wanted = ex.all_of([tokens > 0, meaning.batch > 0, bound, condition])
                 branches.append(Branch(ex.simplify(wanted), case))
         return branches

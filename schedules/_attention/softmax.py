@@ -23,7 +23,7 @@ class Softmax:
     may be as low as its type allows, so it stays unscaled until the reference is subtracted.
     """
 
-    gain: float
+    gain: float | Expr
     unit: float
     references: list[Expr]  # of each line; near its largest score so far
     totals: list[Expr]  # of this lane's weights

@@ -157,9 +157,8 @@ class Splits:
                 for at in (0, 2)
             ]
             token, head = row // attention.heads, row % attention.heads
-            queries = tirx.max(attention["q"].shape[-3], 1)
-            place = [token, head] if attention.packed else [token // queries, token % queries, head]
-            memory.store_global(attention["out"][(*place, ex.i64(column))], words)
+            memory.store_global(attention.of_token("out", token, head, column), words)
             if "lse" in attention:
                 with code.when(column < 1):
-                    code.assign(attention["lse"][tuple(place)], softmax.log_sum(0, total))
+                    lse = attention.stored_lse(softmax.log_sum(0, total))
+                    code.assign(attention.of_token("lse", token, head), lse)

@@ -39,7 +39,7 @@ class Work:
         attention = self.attention
         if attention.packed:
             return attention.tokens * self.fan // self.rows + attention.batch
-        return ceil_div(attention["q"].shape[1] * self.fan, self.rows)
+        return ceil_div(attention.q_len * self.fan, self.rows)
 
     @property
     def lanes(self) -> Expr:

@@ -7,7 +7,6 @@ from tvm import s_tir, tirx
 
 from tirsched.schedules import _blocks as blocks
 from tirsched.schedules import _expr as ex
-from tirsched.schedules._checks import require as host_check
 from tirsched.schedules._hardware import Gpu, power_of_two
 from tirsched.schedules._identify import arguments_of
 from tirsched.schedules._product.stages import Declined
@@ -18,6 +17,7 @@ from tirsched.schedules._ssd.problem import Fused, Problem, Rows, Step
 from tirsched.schedules._tiles import code
 from tirsched.tir_kernels import chunk_scan, ssd, ssd_step
 from tirsched.tir_kernels._arguments import MAX_SIZE
+from tirsched.tir_kernels._loops import require as host_check
 from tirsched.tir_kernels._ssd_meaning import Scan
 from tirsched.tir_kernels._ssd_tensors import describe
 
@@ -79,7 +79,7 @@ class Mamba2(Rule):
             if arguments := arguments_of(func, kernel):
                 break
         else:
-            raise Declined("it is not a Mamba-2 kernel")
+            raise Declined
         scan = _over(describe(kernel.__name__, arguments), func)
         problem = Problem(
             kernel.__name__,

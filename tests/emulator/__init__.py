@@ -32,8 +32,15 @@ def emulated(func, target):
     def call(*tensors):
         host = Warp(None, 0, {})
         for buffer, tensor in zip(main.params, tensors, strict=True):
+            if isinstance(tensor, int | float):
+                host.values[hash(buffer)] = np.dtype(str(buffer.ty.dtype)).type(tensor)
+                continue
             assert tensor.is_contiguous() and tensor.dtype == getattr(torch, str(buffer.dtype))
-            host.values[hash(buffer)] = Memory(tensor.reshape(-1).view(torch.uint8).numpy())
+            flat = tensor.reshape(-1)
+            if isinstance(buffer.elem_offset, tirx.Var):  # only inputs are views
+                host.values[hash(buffer.elem_offset)] = np.int64(3)
+                flat = torch.cat([flat.new_full((3,), -1), flat])
+            host.values[hash(buffer)] = Memory(flat.view(torch.uint8).numpy())
             for extent, size in zip(buffer.shape, tensor.shape, strict=True):
                 if isinstance(extent, tirx.Var):
                     assert host.values.setdefault(hash(extent), np.int64(size)) == size

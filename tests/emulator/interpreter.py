@@ -236,6 +236,9 @@ class Compiler:
                     dtype
                 )
                 return
+            if scope == "global":
+                warp.values[key] = Memory(np.full(size * dtype.itemsize, POISON, np.uint8))
+                return
             if key not in warp.cta.allocations:
                 warp.cta.allocations[key] = Memory(np.full(size * dtype.itemsize, POISON, np.uint8))
             warp.values[key] = warp.cta.arena = warp.cta.allocations[key]

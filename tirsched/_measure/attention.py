@@ -20,6 +20,11 @@ _MASK_TILE, _MASK_DENSITY = 128, 0.225
 _SCORES_AT_ONCE = 2**27
 
 
+def _shift(meaning: Meaning, queries: int, keys: int) -> int:
+    shifts = {"bottom_right": keys - queries, "top_left": 0, "absolute": abs(keys - queries)}
+    return shifts[meaning.alignment]
+
+
 class Attention(Subject):
     @cached_property
     def meaning(self) -> Meaning:
@@ -122,7 +127,7 @@ class Attention(Subject):
             scores = scores + broadcast("bias").to(scores.dtype)
         position = torch.arange(queries, device=self.device)[rows, None]
         ahead = torch.arange(keys, device=self.device) - position
-        ahead -= 0 if meaning.top_left else keys - queries
+        ahead -= _shift(meaning, queries, keys)
         hidden = (ahead > 0) & meaning.causal
         if meaning.window:
             hidden |= ahead.abs() >= meaning.window
@@ -135,7 +140,11 @@ class Attention(Subject):
 
     def peers(self) -> list[tuple[str, Call]]:
         meaning, q_len = self.meaning, self.arguments["q_len"]
-        aligned = meaning.top_left or q_len in (1, self.arguments["kv_len"]) or not meaning.causal
+        aligned = (
+            meaning.alignment == "top_left"
+            or q_len in (1, self.arguments["kv_len"])
+            or not meaning.causal
+        )
         if meaning.axes or meaning.window or meaning.softcap or not aligned:
             return [("flex", self._flex())]
         backends = {"flash": SDPBackend.FLASH_ATTENTION}
@@ -158,7 +167,7 @@ class Attention(Subject):
 
     def _sdpa(self, backend: SDPBackend) -> Call:
         meaning = self.meaning
-        causal = meaning.causal and (meaning.top_left or self.arguments["q_len"] > 1)
+        causal = meaning.causal and (meaning.alignment == "top_left" or self.arguments["q_len"] > 1)
 
         def call(*arguments: Tensor) -> None:
             q, k, v = self._by_head(arguments)
@@ -176,7 +185,7 @@ class Attention(Subject):
         # Plain values, since `torch.compile` cannot trace TVM's objects.
         axes, group, causal = meaning.axes, meaning.group, meaning.causal
         window, softcap = meaning.window, meaning.softcap
-        shift = 0 if meaning.top_left else kv_len - q_len
+        shift = _shift(meaning, q_len, kv_len)
         block_masks: list[Any] = []
 
         def element(tensor: Tensor, letters: str, b: Any, h: Any, i: Any, j: Any) -> Tensor:

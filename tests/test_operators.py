@@ -1,0 +1,230 @@
+"""The kernels as PyTorch and Relax operators."""
+
+import inspect
+import os
+
+import pytest
+import torch
+import tvm
+from support import H100, both_devices, relax_main, relax_module, run_python
+from tvm import relax
+from tvm.relax.frontend import nn
+
+import tirsched
+from tirsched import relax_ops, torch_ops
+from tirsched._measure.subject import Checker
+from tirsched._measure.subjects import subject_for
+from tirsched._workload import KERNELS, parse_workload
+
+HEADS = "heads=4,kv_heads=2,dim=16"
+SCAN = "batch=2,heads=2,dim=8,state=64"
+CASES = {
+    "gemv:m=3,n=9,k=16,layout=kn": {"layout": "kn"},
+    "gemv_q4:n=9,k=128,group=64": {},
+    "moe_gemv:experts=3,top_k=2,n=8,k=16,x_rows=2": {},
+    "moe_gemv_q4:experts=3,top_k=2,n=8,k=32": {},
+    "gemm:batch=2,m=9,n=8,k=16,dtype=bfloat16": {},
+    "grouped_gemm:groups=2,m=3,n=8,k=16": {},
+    "gemm_fp8:m=3,n=130,k=144": {},
+    "grouped_gemm_fp8:groups=2,m=3,n=8,k=16,scales=row": {},
+    "gemm_int4:m=3,n=8,k=128,dtype=float8_e4m3fn": {},
+    f"attention:batch=2,q_len=5,kv_len=7,{HEADS},causal=top_left,mask=b1qk,bias=1g1k,lse=True": {
+        "causal": True,
+        "align": "top_left",
+        "lse": True,
+    },
+    f"attention:batch=2,q_len=5,kv_len=7,{HEADS},packed=True,window=3": {"window": 3},
+    f"paged_attention:batch=2,q_len=1,kv_len=32,{HEADS},split=128": {"split": 128},
+    f"paged_attention:batch=2,q_len=2,kv_len=32,{HEADS},append=True": {},
+    f"paged_attention:batch=2,q_len=2,kv_len=9,{HEADS},page=None": {"causal": True},
+    f"ssd:{SCAN},seq=70,z=True,dt_bias=True,softplus=True,initial_states=True": {"softplus": True},
+    f"ssd:{SCAN},seq=9,packed=True,xbc=True,final_states=True,z=True,z_row=24": {
+        "final_states": True,
+        "dim": 8,
+        "state_size": 64,
+    },
+    f"ssd_step:{SCAN},d=full": {},
+    f"chunk_scan:{SCAN},seq=70,chunk=64,lengths=True": {},
+}
+
+
+def case(text, device):
+    """The operator's name, its tensors by name, and what checks its outputs."""
+    workload = parse_workload(text)
+    checker = Checker(subject_for(workload, device))
+    names = [{"xBC": "x", "steps": "dt"}.get(p.name, p.name[:]) for p in workload.func().params]
+    copies = zip(names, (t.clone() for t in checker.inputs), strict=False)
+    tensors = {name: tensor for name, tensor in copies if name != "workspace"}
+    name = workload.kernel + "_append" * ("new_k" in tensors)
+
+    def check(results):
+        results = [results] if isinstance(results, torch.Tensor) else results
+
+        def deliver(*all_tensors):
+            for out, result in zip(all_tensors[len(checker.inputs) :], results, strict=False):
+                assert (result.shape, result.dtype) == (out.shape, out.dtype)
+                out.copy_(result)
+
+        checker.check(deliver, rerun=False)
+
+    return "attention" if "k" in tensors else name, tensors, check
+
+
+def test_every_kernel_has_a_case():
+    assert {text.partition(":")[0] for text in CASES} == set(KERNELS)
+
+
+@both_devices
+@pytest.mark.parametrize("text", CASES)
+def test_torch_eager_and_compiled(text, device):
+    name, tensors, check = case(text, device)
+    operator, copies = getattr(torch_ops, name), {n: t.clone() for n, t in tensors.items()}
+    check(operator(**tensors, **CASES[text]))
+
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda given: operator(**given, **CASES[text]),
+        fullgraph=True,
+        backend="inductor" if device == "cuda" else "aot_eager",
+    )
+    check(compiled(copies))
+    assert all(
+        torch.equal(copies[n].view(torch.uint8), tensors[n].view(torch.uint8)) for n in copies
+    )
+
+
+@both_devices
+@pytest.mark.parametrize("text", CASES)
+def test_relax(text, device):
+    name, tensors, check = case(text, device)
+    types = [(t.shape, str(t.dtype).removeprefix("torch.")) for t in tensors.values()]
+
+    def body(*inputs):
+        return getattr(relax_ops, name)(**dict(zip(tensors, inputs, strict=True)), **CASES[text])
+
+    mod = relax_module(body, *types)
+    results = relax_main(mod, device)(*tensors.values())
+    check(results)
+    assert ": tirsched " in tirsched.report(mod, H100)
+    if name in ("ssd_step", "paged_attention_append"):  # the changed input comes last
+        getattr(torch_ops, name)(**tensors)
+        assert torch.equal(results[-1], tensors["state" if "state" in tensors else "pages"])
+
+
+def test_nn_tensors_with_symbolic_lengths():
+    class Layer(nn.Module):
+        def forward(self, q: nn.Tensor, mask: nn.Tensor):
+            return relax_ops.attention(q, q, q, mask=mask) + q
+
+    spec = {
+        "q": nn.spec.Tensor([1, "n", 2, 8], "float16"),
+        "mask": nn.spec.Tensor([1, 1, "n", "n"], "bool"),
+    }
+    mod, _ = Layer().export_tvm({"forward": spec})
+    call = relax_main(mod, "cpu", "forward")
+    for length in (1, 40):
+        q = torch.randn(1, length, 2, 8).half()
+        assert torch.equal(call(q, torch.eye(length).bool()[None, None]), 2 * q)
+
+
+def test_a_relax_operator_needs_a_function_to_go_into():
+    x = relax.Var("x", relax.TensorType((1, 8), "float16"))
+    with pytest.raises(ValueError, match="gemv must be called while a Relax function is built"):
+        relax_ops.gemv(x, x)
+
+
+X, W = torch.arange(16.0).half().view(2, 8), torch.eye(8).half()
+
+
+@pytest.mark.parametrize(
+    "x, w, message",
+    [
+        (X.float(), W.float(), "dtype must be one of float16, bfloat16, got 'float32'"),
+        (X, W.bfloat16(), "w must be float16, got bfloat16"),
+        (X, W[:, :4], r"w must have the shape \[8, 8\], got \[8, 4\]"),
+        (X[0], W, r"x must have 2 dimensions, got \[8\]"),
+        (X, None, "w must be a tensor, got NoneType"),
+        (X, W.to("meta"), "w must be on cpu as x is, got meta"),
+        (X.to("meta"), W.to("meta"), "must be on a CUDA device or the CPU, got meta"),
+        (X, torch.nn.Parameter(W), "w must not require a gradient"),
+    ],
+)
+def test_wrong_tensors_are_named(x, w, message):
+    with pytest.raises(ValueError, match=message):
+        torch_ops.gemv(x, w)
+
+
+def test_lengths_that_disagree_are_named():
+    q, k = torch.zeros(2, 3, 1, 8).half(), torch.zeros(2, 5, 1, 8).half()
+    with pytest.raises(ValueError, match="v must have kv_len = 5 as k has, got 3"):
+        torch_ops.attention(q, k, q)
+
+
+@both_devices
+def test_strides_alignment_and_parameters_are_handled(device):
+    x, w = X.to(device), torch.nn.Parameter(W.to(device))
+    shifted = torch.cat([x.new_zeros(1), x.flatten()])[1:].view(2, 8)
+    with torch.no_grad():
+        for variant in (x.T.contiguous().T, shifted):
+            assert torch.equal(torch_ops.gemv(variant, w), x)
+        assert torch_ops.gemv(x[:0], w).shape == (0, 8)
+
+
+def test_a_strided_state_is_refused_since_a_copy_would_lose_the_update():
+    _, tensors, _ = case(f"ssd_step:{SCAN},d=full", "cpu")
+    tensors["state"] = tensors["state"].mT.contiguous().mT
+    with pytest.raises(ValueError, match="state is written to, so it must be contiguous"):
+        torch_ops.ssd_step(**tensors)
+
+
+def test_operators_show_their_signatures():
+    for module in (torch_ops, relax_ops):
+        assert list(inspect.signature(module.gemv).parameters) == ["x", "w", "layout"]
+
+
+SECOND_PROCESS = """
+import sys, torch, tvm
+from tirsched import torch_ops
+if sys.argv[2] == "again":
+    tvm.compile = None
+w = torch.eye(8, device=sys.argv[1]).half()
+for rows in (2, 5):
+    assert torch.equal(torch_ops.gemv(w[:rows], w), w[:rows])
+"""
+
+
+@both_devices
+def test_a_second_process_and_a_new_length_compile_nothing(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("TIRSCHED_CACHE", str(tmp_path / "a cache"))
+    for turn in ("first", "again"):
+        run_python("-c", SECOND_PROCESS, device, turn)
+    assert len(os.listdir(tmp_path / "a cache")) == 1
+
+
+def test_a_failed_build_leaves_nothing_in_the_cache(tmp_path, monkeypatch):
+    def half_written(self, path):
+        open(path, "wb").close()
+        raise OSError("No space left on device")
+
+    monkeypatch.setenv("TIRSCHED_CACHE", str(tmp_path))
+    monkeypatch.setattr(tvm.runtime.Executable, "export_library", half_written)
+    with pytest.raises(OSError, match="No space"):
+        torch_ops.gemv(X, W[:3])
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.gpu
+def test_the_current_stream_and_cuda_graphs():
+    q, side = torch.randn(1, 300, 4, 64, device="cuda").half(), torch.cuda.Stream()
+    wanted, late = torch_ops.attention(q, q, q), torch.zeros_like(q)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(10**8)
+        out = torch_ops.attention(*[late.copy_(q)] * 3)
+    side.synchronize()
+    assert torch.equal(out, wanted)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = torch_ops.attention(late, late, late)
+    late.copy_(-q), graph.replay()
+    assert torch.equal(out, -wanted)

@@ -1,0 +1,1 @@
+"""What puts our kernels into a Relax module."""

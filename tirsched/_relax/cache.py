@@ -1,0 +1,70 @@
+"""Puts our attention into TVM's paged KV cache."""
+
+from typing import Any
+
+import tvm
+from tvm import ir, relax, tirx
+from tvm.relax.frontend.nn.llm.kv_cache import RopeMode
+
+from tirsched._relax.calls import private
+from tirsched.schedules._expr import static
+from tirsched.schedules._product.stages import Declined, require
+from tirsched.tir_kernels._cache import cache_attention
+
+LEFT = "tirsched.left"  # a stock function's attribute: why it was not replaced
+_CREATE = "vm.builtin.paged_attention_kv_cache_create"
+# Places among the arguments of the call, of which the builtin's name is the first.
+_DISAGGREGATED, _ROPE_MODE = 8, 9
+_ROLES = {16: "ragged", 17: "prefill", 18: "decode"}
+_STOCK_NAMES = ("batch_prefill_ragged_kv", "batch_prefill_paged_kv", "batch_decode_paged_kv")
+
+
+def replace_cache_attention() -> tvm.transform.Pass:
+    def run(mod: tvm.IRModule, ctx: tvm.transform.PassContext) -> tvm.IRModule:
+        users: dict[tuple[ir.GlobalVar, str], list[relax.Call]] = {}
+        for call in _creations(mod):
+            for place, role in _ROLES.items():
+                for field in getattr(call.args[place], "fields", ()):
+                    if isinstance(field, ir.GlobalVar) and isinstance(mod[field], tirx.PrimFunc):
+                        users.setdefault((field, role), []).append(call)
+        mod = mod.clone()
+        for (name, role), calls in users.items():
+            try:
+                mod[name] = _replacement(mod[name], role, calls)
+            except (Declined, ValueError) as reason:
+                mod[name] = mod[name].with_attr(LEFT, str(reason))
+        return mod
+
+    return tvm.transform.module_pass(run, opt_level=0, name="tirsched.replace_cache_attention")
+
+
+def _creations(mod: tvm.IRModule) -> list[relax.Call]:
+    calls = []
+
+    def visit(expr: relax.Expr) -> None:
+        called = expr.args[0] if isinstance(expr, relax.Call) and expr.args else None
+        if isinstance(called, relax.ExternFunc) and called.global_symbol == _CREATE:
+            calls.append(expr)
+
+    for func in mod.functions.values():
+        if isinstance(func, relax.Function):
+            relax.analysis.post_order_visit(func, visit)
+    return calls
+
+
+def _replacement(stock: tirx.PrimFunc, role: str, calls: list[relax.Call]) -> tirx.PrimFunc:
+    symbol = str(stock.attrs.get("global_symbol", ""))
+    require(symbol.removesuffix("_cpu") in _STOCK_NAMES, "it is not one of TVM's own")
+    for call in calls:
+        rotated_first = static(call.args[_ROPE_MODE]) in (RopeMode.NONE, RopeMode.NORMAL)
+        require(rotated_first, "the cache rotates its keys inside attention")
+        require(static(call.args[_DISAGGREGATED]) == 0, "the cache is disaggregated")
+    q, *others = (p for p in stock.params if len(getattr(p, "shape", ())) >= 3)
+    require(len({static(t.shape[-1]) for t in (q, *others)}) == 1, "the heads differ in size")
+    keys = [static(extent) for extent in others[0].shape]
+    sizes: dict[str, Any] = {"kv_heads": keys[1]}
+    if role != "ragged":
+        sizes = {"kv_heads": keys[2], "page": keys[3]}
+    sizes |= {"heads": static(q.shape[1]), "dim": static(q.shape[2])}
+    ours = cache_attention(role=role, dtype=str(q.dtype), **sizes)
+    return private(ours).with_attr("global_symbol", symbol)

@@ -1,0 +1,78 @@
+"""Calls of our kernels, as Relax expressions."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+from tvm.relax.frontend import nn
+
+from tirsched._operators.request import CHANGED, Request, Tensor, kernel_function, request_of
+from tirsched.tir_kernels._arguments import IDENTITY
+
+_OPAQUE = 8  # an op pattern that FuseOps leaves alone
+
+
+def described(name: str, value: relax.Expr) -> Tensor:
+    shape = getattr(getattr(value.ty, "shape", None), "values", None)
+    if not isinstance(value.ty, relax.TensorType) or shape is None:
+        raise ValueError(f"{name} must be a tensor of known shape, got {value.ty}")
+    extents = (tvm.sym.Analyzer().simplify(extent) for extent in shape)
+    return Tensor(
+        tuple(int(e) if isinstance(e, tirx.IntImm) else e for e in extents), str(value.ty.dtype)
+    )
+
+
+def private(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A kernel that is recognised as a whole must not be fused with its neighbours."""
+    func = func.without_attr("global_symbol")
+    return func.with_attr("op_pattern", _OPAQUE) if IDENTITY in func.attrs else func
+
+
+def emit(
+    builder: relax.BlockBuilder, operator: Callable[..., Request], *arguments: Any, **options: Any
+) -> list[relax.Expr]:
+    """The outputs, and then the input that the operator changes, if any."""
+    given = inspect.signature(operator).bind(*arguments, **options).arguments
+    tensors = {n: builder.normalize(v) for n, v in given.items() if isinstance(v, relax.Expr)}
+    request = request_of(operator, given | {n: described(n, t) for n, t in tensors.items()})
+    func = kernel_function(request.kernel, request.checked(lambda length: length > 0))
+    callee = builder.add_func(private(func), request.kernel)
+    inputs = [tensors[name] for name in request.given]
+    types = [relax.TensorType(*tensor) for tensor in request.allocated]
+    changed = CHANGED.get(operator.__name__)
+    if changed is None:
+        call = relax.call_tir(callee, inputs, types)
+    else:
+        places = [-1] * len(types) + [list(request.given).index(changed)]
+        types.append(tensors[changed].ty)
+        call = relax.call_tir_inplace(callee, inputs, places, types)
+    result = builder.emit(call)
+    if len(types) == 1:
+        return [result]
+    return [builder.emit(result[at]) for at in range(request.workspace is not None, len(types))]
+
+
+def relax_operator(operator: Callable[..., Request]) -> Callable[..., Any]:
+    @functools.wraps(operator, assigned=("__name__", "__qualname__", "__doc__"))
+    def call(*arguments: Any, **options: Any) -> Any:
+        builder = relax.BlockBuilder.current()
+        if builder is None:
+            raise ValueError(f"{operator.__name__} must be called while a Relax function is built")
+        results = emit(
+            builder,
+            operator,
+            *map(_unwrapped, arguments),
+            **{name: _unwrapped(value) for name, value in options.items()},
+        )
+        if any(isinstance(value, nn.Tensor) for value in (*arguments, *options.values())):
+            results = [nn.Tensor(_expr=result) for result in results]
+        return tuple(results) if len(results) > 1 else results[0]
+
+    return call
+
+
+def _unwrapped(value: Any) -> Any:
+    return value._expr if isinstance(value, nn.Tensor) else value

@@ -1,0 +1,47 @@
+"""What the pipeline does with each function of a model, and why."""
+
+from collections.abc import Iterator
+
+import tvm
+from tvm import tirx
+from tvm.target import Target
+
+from tirsched._logs.folder import PathLike
+from tirsched._logs.reader import lookup_in
+from tirsched._pipeline import into_kernels
+from tirsched._relax.cache import LEFT
+from tirsched.schedules._families import rules_with
+from tirsched.schedules._rule import Rule, choose, encode
+from tirsched.schedules._stock import stock_rule_for
+
+
+def report(mod: tvm.IRModule, target: Target | str, *, logs: PathLike | None = None) -> str:
+    """For each function that `pipeline(target, logs=logs)` would build: its rule and its log."""
+    resolved, rules = Target(target), rules_with(lookup_in(logs))
+    if resolved.kind.name != "cuda":
+        raise ValueError(f"target must be cuda, got {resolved.kind.name}")
+    lines = []
+    for name, func in kernels_of(mod, resolved).items():
+        verdict, *details = _fate(func, resolved, rules)
+        lines += [f"{name}: {verdict}", *(f"  {detail}" for detail in details)]
+    return "\n".join(lines)
+
+
+def kernels_of(mod: tvm.IRModule, target: Target) -> dict[str, tirx.PrimFunc]:
+    functions = into_kernels(target)(mod).functions.items()
+    return dict(sorted((g.name_hint, f) for g, f in functions if isinstance(f, tirx.PrimFunc)))
+
+
+def _fate(func: tirx.PrimFunc, target: Target, rules: list[Rule]) -> Iterator[str]:
+    if func.attrs.get("tirx.is_scheduled"):
+        yield "kept as it is"
+        yield str(func.attrs.get(LEFT, "it came with a schedule"))
+        return
+    reasons: list[str] = []
+    for rule in rules:
+        if choices := choose([rule], func, target, reasons):
+            yield f"tirsched {type(rule).__name__}"
+            yield from (f"{encode(c.branch.case.problem)} from {c.source}" for c in choices)
+            return
+    yield f"stock Dlight {stock_rule_for(func, target) or 'has no rule'}"
+    yield "; ".join(dict.fromkeys(filter(None, reasons)))

@@ -1,0 +1,73 @@
+"""Makes a PyTorch operator. Only tracing goes through `torch.library`, which costs host time."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tirsched._operators.request import CHANGED, Request, Tensor, request_of
+from tirsched._torch.eager import Eager, described, refuse_gradient
+
+NAMESPACE = "tirsched"
+OPERATORS: dict[str, Callable[..., Request]] = {}
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    bool: "bool",
+    str: "str",
+    int | None: "int?",
+    float | None: "float?",
+    Sequence[float] | None: "float[]?",
+}
+
+
+def torch_operator(operator: Callable[..., Request]) -> Callable[..., Any]:
+    eager, names = Eager(operator), tuple(inspect.signature(operator).parameters)
+    traced = _register(operator, eager, names)
+
+    @functools.wraps(operator, assigned=("__name__", "__qualname__", "__doc__"))
+    def call(*arguments: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            results = eager((*arguments, *options.values()), tuple(options))
+            return tuple(results) if len(results) > 1 else results[0]
+        # An exported program holds no gradients, whatever its parameters ask for.
+        if torch.is_grad_enabled() and not torch.compiler.is_exporting():
+            for name, value in (*zip(names, arguments, strict=False), *options.items()):
+                if isinstance(value, torch.Tensor) and value.requires_grad:
+                    refuse_gradient(name)
+        first, second = traced(*arguments, **options)
+        return (first, second) if second.dim() > 1 else first
+
+    return call
+
+
+def _register(operator: Callable[..., Request], eager: Eager, names: tuple[str, ...]) -> Any:
+    """It always returns two tensors: PyTorch cannot trace a list from an operator that mutates."""
+    name, changed = operator.__name__, CHANGED.get(operator.__name__)
+
+    def two(results: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        return results[0], results[1] if len(results) > 1 else results[0].new_empty(0)
+
+    def run(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        return two(eager(values, names[: len(values)]))
+
+    def trace(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        request = request_of(operator, dict(zip(names, map(described, values), strict=False)))
+        return two([values[0].new_empty(s, dtype=getattr(torch, t)) for s, t in request.outputs])
+
+    def declared(parameter: inspect.Parameter) -> str:
+        kind = "Tensor(a!)" if parameter.name == changed else _SCHEMA_TYPES[parameter.annotation]
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        return f"{kind} {parameter.name}{default}"
+
+    parameters = ", ".join(map(declared, inspect.signature(operator).parameters.values()))
+    torch.library.custom_op(
+        f"{NAMESPACE}::{name}",
+        run,
+        mutates_args=[changed] if changed else [],
+        schema=f"({parameters}) -> (Tensor, Tensor)",
+    ).register_fake(trace)
+    OPERATORS[name] = operator
+    return getattr(getattr(torch.ops, NAMESPACE), name).default
