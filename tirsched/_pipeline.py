@@ -45,12 +45,17 @@ def into_kernels(target: Target) -> tvm.transform.Pass:
         replace_cache_attention(),
         # Without this a linear layer's weights are transposed on every call.
         relax.transform.FuseTransposeMatmul(),
+        # One reshape becomes a view, but two that are fused become a copy.
+        relax.transform.RemoveRedundantReshape(),
         *_BACKENDS[target.kind.name].library_dispatch_passes(target),
         relax.transform.LegalizeOps(legalize_attention()),
         relax.transform.AnnotateTIROpPattern(),
         relax.transform.FoldConstant(),
         relax.transform.FuseOps(),
         relax.transform.FuseTIR(),
+        # Once a reshape is scheduled, TVM no longer sees that it can be a view, and copies.
+        relax.transform.RewriteDataflowReshape(),
+        relax.transform.DeadCodeElimination(),
     ]
     return _under(target, passes, "tirsched.into_kernels")
 
