@@ -108,10 +108,17 @@ H100 = Gpu(90, 132, 228 * 1024, 2048, 32, 3.35e6, 4096)
 A100 = Gpu(80, 108, 164 * 1024, 2048, 32, 2.04e6, 2048)
 # The limits of sm_86 and sm_89, which every other GPU since Ampere also meets.
 _SMALLEST = Gpu(86, 82, 100 * 1024, 1536, 16, 0.94e6, 512)
+_SMS = "tirsched-sms-"  # a CUDA target has no attribute for the count
 
 
 def arch_number(arch: str) -> int:
     return int(arch.removeprefix("sm_").rstrip("af"))
+
+
+def with_sms(target: Target, sms: int | None) -> Target:
+    """For a GPU in another machine, whose SMs cannot be counted from here."""
+    attributes = {name: value for name, value in target.export().items() if name != "model"}
+    return Target(attributes | ({"model": f"{_SMS}{sms}"} if sms else {}))
 
 
 def gpu_for(target: Target) -> Gpu | None:
@@ -122,7 +129,9 @@ def gpu_for(target: Target) -> Gpu | None:
     if arch < 80:
         return None
     gpu = {90: H100, 80: A100}.get(arch) or dataclasses.replace(_SMALLEST, arch=arch)
-    device = tvm.cuda()
+    model, device = str(target.attrs.get("model", "")), tvm.cuda()
+    if model.startswith(_SMS):
+        return dataclasses.replace(gpu, sms=int(model.removeprefix(_SMS)))
     if device.exist and device.compute_version.replace(".", "") == str(arch):
         return dataclasses.replace(gpu, sms=device.multi_processor_count)
     return gpu

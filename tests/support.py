@@ -2,9 +2,12 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -202,8 +205,31 @@ def relax_main(mod, device, name="main"):
     return call
 
 
+def _environment():
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+
+
+@contextmanager
+def started(*arguments):
+    """A Python process in a group of its own, as a shell would start it."""
+    command = [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(command, env=_environment(), start_new_session=True) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.02)
+
+
 def run_python(*arguments, **options):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    environment = _environment()
     command = [*options.pop("under", []), sys.executable, *map(str, arguments)]
     with tempfile.TemporaryDirectory() as elsewhere:
         result = subprocess.run(

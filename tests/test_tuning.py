@@ -16,7 +16,7 @@ from tirsched._plan import cuda_source, plan
 from tirsched._targets import present_arch, present_gpu, target_for
 from tirsched._toolchain import compile_source
 from tirsched._tuning.builder import Builder
-from tirsched._tuning.runner import Runner
+from tirsched._tuning.runner import LocalGpu, Runner, this_machine
 from tirsched._tuning.worker import TaskFailed, Worker
 from tirsched.schedules._gemv.problem import Mma
 from tirsched.schedules._rule import encode
@@ -159,8 +159,8 @@ def test_the_runner_refuses_a_wrong_kernel_and_survives_a_fault(tmp_path):
     inputs = [
         library(name, source[:start] + body + source[start:]) for name, body in bodies.items()
     ]
-    with closing(Worker(fragile=True)) as worker:
+    with closing(LocalGpu(this_machine("the test"))) as station:
         idle, fault, right = (
-            f.result() for f in Runner(worker, "gemv:n=512,k=512", 60).run(inputs)
+            f.result() for f in Runner(station, "gemv:n=512,k=512", 60).run(inputs)
         )
     assert "wrong result" in idle.error_msg and fault.error_msg and right.run_secs[0] > 0

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,7 +16,10 @@ from tirsched._plan import Plan, cuda_source, plan
 from tirsched._results import read_rows, update_row
 from tirsched._targets import NAMED, present_arch, present_gpu, require_gpu, target_for
 from tirsched._toolchain import compile_source, cuda_version, use_pip_cuda
-from tirsched._workload import KERNELS, parse_workload
+from tirsched._tuning.remote import tracker_address
+from tirsched._tuning.runner import LocalGpu, this_machine
+from tirsched._tuning.server import serve
+from tirsched._workload import KERNELS, is_model, parse_model, parse_workload
 from tirsched.schedules._rule import no_logs
 
 
@@ -23,7 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     use_pip_cuda()
     try:
-        arguments.run(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = _warn
+            arguments.run(arguments)
     except ModuleNotFoundError as error:
         print(f"tirsched: {error}; install tirsched[cuda,torch]", file=sys.stderr)
         return 1
@@ -35,6 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _warn(message: Warning | str, *place: object, **more: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tirsched", description=tirsched.__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -42,21 +52,35 @@ def _parser() -> argparse.ArgumentParser:
     info = commands.add_parser("info", help="versions, the GPU and the shipped logs")
     show = commands.add_parser("show", help="explain a workload's schedule, or print a stage of it")
     build = commands.add_parser("compile", help="build a shared library; needs no GPU")
-    tune = commands.add_parser("tune", help="measure candidates on this GPU into a log folder")
+    tune = commands.add_parser("tune", help="measure candidates into a log folder")
+    lend = commands.add_parser("serve", help="lend this GPU to tuners, through an RPC tracker")
     bench = commands.add_parser("bench", help="check workloads, and time them beside their peers")
     for command, run in (
         (info, _info),
         (show, _show),
         (build, _compile),
         (tune, _tune),
+        (lend, _serve),
         (bench, _bench),
     ):
         command.set_defaults(run=run)
-    for command in (show, build):
-        command.add_argument("workload", metavar="WORKLOAD", help=workload)
+    either = f"{workload}, or a module that tvm.ir.save_json wrote to FILE.json"
+    for command, text in ((show, either), (build, workload)):
+        command.add_argument("workload", metavar="WORKLOAD", help=text)
         command.add_argument("--target", choices=NAMED, help="default: h100")
-    for command in (tune, bench):
-        command.add_argument("workloads", metavar="WORKLOAD", nargs="+", help=f"{workload}[@a100]")
+    for command, text in ((tune, either), (bench, workload)):
+        command.add_argument(
+            "workloads", metavar="WORKLOAD", nargs="+", help=f"{text}; it may end in @a100"
+        )
+    for command, text in ((tune, "measure on its servers"), (lend, "register with it")):
+        command.add_argument(
+            "--tracker", metavar="HOST:PORT", required=command is lend, help=f"TVM RPC: {text}"
+        )
+        command.add_argument("--key", default="tirsched", help="the servers' name at the tracker")
+    lend.add_argument(
+        "--host", default="127.0.0.1", help="whoever reaches it can run code (default: 127.0.0.1)"
+    )
+    lend.add_argument("--port", type=int, default=9091, help="the first to try (default: 9091)")
     for command in (show, build, bench):
         command.add_argument("--logs", metavar="DIR", help="logs to prefer to the shipped ones")
     show.add_argument("--stage", choices=("tir", "scheduled", "cuda"), help="also print this")
@@ -85,15 +109,26 @@ def _info(arguments: argparse.Namespace) -> None:
     print(f"CUDA compiler: NVRTC {cuda_version()}")
 
 
+def _target(name: str | None, form: str | None) -> tvm.target.Target:
+    if form and name not in (None, form):
+        raise ValueError(f"--target {name} contradicts @{form}")
+    return target_for(name or form or "h100")
+
+
 def _plan(arguments: argparse.Namespace) -> Plan:
     workload = parse_workload(arguments.workload)
-    if workload.form and arguments.target not in (None, workload.form):
-        raise ValueError(f"--target {arguments.target} contradicts @{workload.form}")
-    target = target_for(arguments.target or workload.form or "h100")
+    target = _target(arguments.target, workload.form)
     return plan(workload.func(), target, lookup_in(arguments.logs))
 
 
 def _show(arguments: argparse.Namespace) -> None:
+    if is_model(arguments.workload):
+        if arguments.stage:
+            raise ValueError("--stage must be left out with a module")
+        model = parse_model(arguments.workload)
+        target = _target(arguments.target, model.form)
+        print(tirsched.report(model.module, target, logs=arguments.logs))
+        return
     chosen = _plan(arguments)
     # With a stage, standard output holds that text alone.
     print(chosen.explain(), file=sys.stderr if arguments.stage else sys.stdout)
@@ -119,11 +154,17 @@ def _compile(arguments: argparse.Namespace) -> None:
 
 
 def _tune(arguments: argparse.Namespace) -> None:
-    best = tirsched.tune(
-        arguments.workloads, arguments.logs, trials=arguments.trials, timeout=arguments.timeout
-    )
+    options = {name: getattr(arguments, name) for name in ("trials", "timeout", "tracker", "key")}
+    best = tirsched.tune(arguments.workloads, arguments.logs, **options)
     for workload, microseconds in best.items():
         print(f"{workload}  {microseconds:.2f} us")
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    if not 0 < arguments.port <= 65000:
+        raise ValueError(f"--port must be from 1 to 65000, got {arguments.port}")
+    tracker, machine = tracker_address(arguments.tracker, arguments.key), this_machine("serving")
+    serve(lambda: LocalGpu(machine), tracker, arguments.key, arguments.host, arguments.port)
 
 
 def _bench(arguments: argparse.Namespace) -> None:

@@ -1,10 +1,15 @@
-"""`KERNEL:key=value,...[@a100]`: a function of `tir_kernels` and its keyword arguments."""
+"""`KERNEL:key=value,...`, a function of `tir_kernels`, or `FILE.json`, a saved module.
+
+Either may end in `@a100`.
+"""
 
 import inspect
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import tvm
 from tvm import tirx
 
 from tirsched import tir_kernels
@@ -34,6 +39,28 @@ class Workload:
     def _lengths(self) -> list[str]:
         parameters = inspect.signature(getattr(tir_kernels, self.kernel)).parameters
         return [name for name in ("m", "q_len", "kv_len", "seq") if name in parameters]
+
+
+@dataclass(frozen=True)
+class Model:
+    module: tvm.IRModule
+    form: str | None
+
+
+def is_model(text: str) -> bool:
+    return text.removesuffix("@a100").endswith(".json")
+
+
+def parse_model(text: str) -> Model:
+    path = Path(text.removesuffix("@a100"))
+    try:
+        module = tvm.ir.load_json(path.read_text("utf-8-sig"))
+    except (ValueError, RuntimeError, TypeError, KeyError) as error:
+        module = str(error).strip().splitlines()[0][:200]
+    if not isinstance(module, tvm.IRModule):
+        cause = module if isinstance(module, str) else f"it holds a {type(module).__name__}"
+        raise ValueError(f"{path} must be an IRModule that tvm.ir.save_json wrote: {cause}")
+    return Model(module, "a100" if text.endswith("@a100") else None)
 
 
 def parse_workload(text: str) -> Workload:
@@ -71,6 +98,6 @@ def _parse(text: str) -> Workload:
 def _value(text: str) -> Any:
     if re.fullmatch(r"-?[0-9]+", text):
         return int(text)
-    if re.fullmatch(r"-?[0-9]*\.?[0-9]+(e-?[0-9]+)?", text):
+    if re.fullmatch(r"-?[0-9]*\.?[0-9]+(e[-+]?[0-9]+)?", text):
         return float(text)
     return _WORDS.get(text, text)

@@ -26,7 +26,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         return {"format": FORMAT, "runs": []}
     try:
         manifest = json.loads(path.read_bytes())
-        newer, runs = manifest["format"] > FORMAT, list(manifest["runs"])
+        newer, runs = manifest["format"] > FORMAT, [dict(run) for run in manifest["runs"]]
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error!r}); the records load without it") from None
     if newer:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tirsched._logs.folder import (
     FAILED_SECONDS,
     RECORDS,
+    WORKLOADS,
     PathLike,
     numbered_lines,
     read_manifest,
@@ -19,6 +20,8 @@ from tirsched._logs.folder import (
 from tirsched.schedules._hardware import arch_number
 from tirsched.schedules._rule import Lookup, Stored
 from tirsched.schedules._space import CHOICES
+
+_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
 class Record(NamedTuple):
@@ -37,7 +40,7 @@ def read_records(folder: Path) -> list[Record]:
     for number, line in numbered_lines(path):
         try:
             records += _parse(line, number)
-        except (ValueError, TypeError, KeyError, IndexError, AttributeError) as error:
+        except _DAMAGE as error:
             warnings.warn(f"{path}:{number}: skipped a damaged record ({error})", stacklevel=2)
     return records
 
@@ -47,22 +50,47 @@ def _parse(line: bytes, number: int) -> Iterator[Record]:
     for kind, inputs, attributes, _ in instructions:
         if kind == "Annotate" and attributes == [CHOICES]:
             seconds = sum(times) / len(times) if times else FAILED_SECONDS
+            if not seconds > 0:
+                raise ValueError(f"its time is {seconds}")
             # A trace wraps a string in quotes, to tell it from the name of a variable.
             for problem, config in json.loads(inputs[1][1:-1]).items():
-                yield Record(problem, arch_number(target["arch"]), config, seconds, number)
+                yield Record(problem, arch_number(target["arch"]), str(config), seconds, number)
+
+
+def _report_damaged_workloads(path: Path) -> None:
+    """Our lookup reads no workload, but a stock `JSONDatabase` stops at such a line."""
+    for number, line in numbered_lines(path):
+        try:
+            _hash, _module = json.loads(line)
+        except _DAMAGE as error:
+            message = f"{path}:{number}: a damaged workload ({error}); its records still apply"
+            warnings.warn(message, stacklevel=2)
 
 
 class _Index:
     def __init__(self, folder: Path, label: str) -> None:
         self.label = label
-        self.fastest_first: dict[tuple[str, int], list[Record]] = defaultdict(list)
+        self.fastest_first: dict[str, list[Record]] = defaultdict(list)
         for record in sorted(read_records(folder), key=lambda record: record.seconds):
             if record.seconds < FAILED_SECONDS:
-                self.fastest_first[record.problem, record.arch].append(record)
+                self.fastest_first[record.problem].append(record)
 
     def find(self, problem: str, arch: int) -> list[Stored]:
-        records = self.fastest_first.get((problem, arch), [])
-        return [Stored(record.config, f"{self.label}, line {record.line}") for record in records]
+        records = self.fastest_first.get(problem, [])
+        return [Stored(r.config, f"{self.label}, line {r.line}") for r in records if r.arch == arch]
+
+
+class _UserIndex(_Index):
+    def find(self, problem: str, arch: int) -> list[Stored]:
+        found = super().find(problem, arch)
+        if not found and problem in self.fastest_first:
+            other = self.fastest_first[problem][0]
+            warnings.warn(
+                f"{self.label}, line {other.line}: skipped, as it is for sm_{other.arch}"
+                f" and the target is sm_{arch}",
+                stacklevel=2,
+            )
+        return found
 
 
 @functools.cache
@@ -76,7 +104,8 @@ def lookup_in(logs: PathLike | None) -> Lookup:
     if logs is not None:
         if not (Path(logs) / RECORDS).is_file():
             raise FileNotFoundError(f"logs: {logs} is not a tuning-log folder: it has no {RECORDS}")
-        indexes = [_Index(Path(logs), str(Path(logs) / RECORDS)), *indexes]
+        _report_damaged_workloads(Path(logs) / WORKLOADS)
+        indexes = [_UserIndex(Path(logs), str(Path(logs) / RECORDS)), *indexes]
 
     def lookup(problem: str, arch: int) -> Sequence[Stored]:
         return [stored for index in indexes for stored in index.find(problem, arch)]

@@ -21,6 +21,12 @@ class LogWriter:
 
     def note_run(self, run: dict[str, str]) -> None:
         manifest = read_manifest(self.folder)
+        for earlier in manifest["runs"]:
+            if earlier.get("arch") == run.get("arch") and earlier.get("gpu") != run["gpu"]:
+                raise ValueError(
+                    f"logs: {self.folder} has times from {earlier.get('gpu')}, which cannot be"
+                    f" ranked with times from {run['gpu']}; use another folder"
+                )
         if run not in manifest["runs"]:
             manifest["runs"].append(run)
             draft = self.folder / f"{MANIFEST}.new"
@@ -35,13 +41,18 @@ class LogWriter:
         self._append(RECORDS, _compact([self._workloads.index(workload), record.as_json()]))
 
     def _append(self, name: str, line: bytes) -> None:
-        with (self.folder / name).open("a+b") as file:
+        path = self.folder / name
+        with path.open("a+b") as file:
             # A killed run may have left half a line, which must not swallow this one.
-            file.seek(max(file.tell() - 1, 0))
-            unfinished = file.read(1) not in (b"", b"\n")
-            file.write(b"\n" * unfinished + line + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+            size = file.tell()
+            unfinished = os.pread(file.fileno(), 1, max(size - 1, 0)) not in (b"", b"\n")
+            try:
+                with path.open("ab") as end:
+                    end.write(b"\n" * unfinished + line + b"\n")
+                os.fsync(file.fileno())
+            except OSError as error:
+                file.truncate(size)
+                raise OSError(f"{path}: {error.strerror}; the trials so far are kept") from None
 
 
 def _compact(value: object) -> bytes:

@@ -1,4 +1,4 @@
-"""Checking and timing kernels. This is the only part of tirsched that needs PyTorch."""
+"""Checking and timing kernels. PyTorch is optional, so this file must not import it."""
 
 import importlib.util
 

@@ -35,12 +35,16 @@ class Builder(PyBuilder):
         def build_one(item: BuilderInput) -> BuilderResult:
             path, worker = str(Path(tempfile.mkdtemp(dir=self.folder)) / "kernel.so"), idle.get()
             try:
-                worker.call(_BUILD_SECONDS, _build, item.mod, item.target, self.arch, path)
-                return BuilderResult(path, None)
+                unwritten = worker.call(
+                    _BUILD_SECONDS, _build, item.mod, item.target, self.arch, path
+                )
             except TaskFailed as error:
                 return BuilderResult(None, str(error))
             finally:
                 idle.put(worker)
+            if unwritten:
+                raise OSError(f"cannot write a library in {self.folder}: {unwritten}")
+            return BuilderResult(path, None)
 
         threads = ThreadPoolExecutor(len(self.workers))
         try:
@@ -49,7 +53,9 @@ class Builder(PyBuilder):
             threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _build(mod: tvm.IRModule, target: Target, arch: int, path: str) -> None:
+def _build(mod: tvm.IRModule, target: Target, arch: int, path: str) -> str | None:
+    """Returns why the file could not be written: a full disk must not count against `mod`."""
+
     def compile_checked(source: str) -> bytearray:
         compiled = compile_source(source, arch)
         if compiled.fault:
@@ -61,4 +67,8 @@ def _build(mod: tvm.IRModule, target: Target, arch: int, path: str) -> None:
     library = tvm.compile(lower(target)(mod), target)
     if present_gpu() is None:  # TVM then calls no compiler
         compile_checked(cuda_source(library))
-    library.export_library(path)
+    try:
+        library.export_library(path)
+    except (OSError, RuntimeError) as error:
+        return str(error)
+    return None

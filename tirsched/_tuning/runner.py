@@ -1,7 +1,9 @@
 """A MetaSchedule runner that checks each result, then times it with a cold cache."""
 
 import functools
-from typing import Any
+import platform
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
 import tvm
 from tvm.ir.utils import derived_object
@@ -12,30 +14,83 @@ from tvm.s_tir.meta_schedule.runner import (
     RunnerInput,
 )
 
+import tirsched
+from tirsched._measure import require_torch
+from tirsched._targets import present_arch, present_gpu, require_gpu, target_for
+from tirsched._toolchain import cuda_version
 from tirsched._tuning.worker import TaskFailed, Worker
 from tirsched._workload import parse_workload
 
-_PREPARE_SECONDS = 300
+PREPARE_SECONDS = 300
 _REPLAYS = 5
 _HEAVY_SECONDS = 150e-6  # such kernels lower the clocks, which then need a pause between runs
 
 
+class Machine(NamedTuple):
+    gpu: str
+    arch: int
+    sms: int
+    target: str  # as JSON
+    cuda: str
+    software: str
+
+
+class Outcome(NamedTuple):
+    seconds: float | None
+    error: str | None
+
+
+def software() -> str:
+    return f"tirsched {tirsched.__version__} and TVM {tvm.__version__} on {platform.machine()}"
+
+
+def this_machine(purpose: str) -> Machine:
+    require_gpu(purpose)
+    require_torch(purpose)
+    target, sms = str(target_for(None)), tvm.cuda().multi_processor_count
+    return Machine(str(present_gpu()), present_arch(), sms, target, cuda_version(), software())
+
+
+class Station(ABC):
+    """Where trials run: `width` at a time, on GPUs of one model."""
+
+    machine: Machine
+    width = 1
+
+    @abstractmethod
+    def measure(self, workload: str, path: str, timeout: float) -> Outcome:
+        """Raises for a failure that is not the library's, such as too little memory."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class LocalGpu(Station):
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self._worker = machine, Worker(fragile=True)
+
+    def measure(self, workload: str, path: str, timeout: float) -> Outcome:
+        self._worker.call(PREPARE_SECONDS, _prepare, workload)
+        try:
+            return Outcome(*self._worker.call(timeout, _trial, workload, path))
+        except TaskFailed as error:
+            return Outcome(None, str(error))
+
+    def close(self) -> None:
+        self._worker.close()
+
+
 @derived_object
 class Runner(PyRunner):
-    def __init__(self, worker: Worker, workload: str, timeout: float) -> None:
-        self.worker, self.workload, self.timeout = worker, workload, timeout
+    def __init__(self, station: Station, workload: str, timeout: float) -> None:
+        self.station, self.workload, self.timeout = station, workload, timeout
 
     def run(self, runner_inputs: list[RunnerInput]) -> list[RunnerFuture]:
-        return [self._run_one(item.artifact_path) for item in runner_inputs]
+        return [self._run_one(str(item.artifact_path)) for item in runner_inputs]
 
     def _run_one(self, path: str) -> RunnerFuture:
-        # A failure here is the workload's, such as too little memory, and ends the run.
-        self.worker.call(_PREPARE_SECONDS, _prepare, self.workload)
-        try:
-            seconds, wrong = self.worker.call(self.timeout, _trial, self.workload, str(path))
-        except TaskFailed as error:
-            seconds, wrong = None, str(error)
-        return LocalRunnerFuture(None, wrong) if wrong else LocalRunnerFuture([seconds], None)
+        seconds, error = self.station.measure(self.workload, path, self.timeout)
+        return LocalRunnerFuture(None, error) if error else LocalRunnerFuture([seconds], None)
 
 
 @functools.lru_cache(maxsize=1)

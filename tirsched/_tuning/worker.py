@@ -11,7 +11,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-_START_SECONDS = 300
+START_SECONDS = 300
 _SERVE = "import sys; from tirsched._tuning.worker import serve; serve(int(sys.argv[1]))"
 
 
@@ -22,8 +22,8 @@ class TaskFailed(RuntimeError):
 class Worker:
     """`fragile` restarts the process after any error: a CUDA fault ruins its context."""
 
-    def __init__(self, fragile: bool = False) -> None:
-        self._fragile = fragile
+    def __init__(self, fragile: bool = False, restarts: bool = True) -> None:
+        self._fragile, self._restarts = fragile, restarts
         self._start()
 
     def _start(self) -> None:
@@ -39,7 +39,7 @@ class Worker:
 
     def wait_ready(self) -> None:
         if not self._greeted:
-            self._receive(_START_SECONDS)
+            self._receive(START_SECONDS)
             self._greeted = True
 
     def call(self, timeout: float, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -65,7 +65,7 @@ class Worker:
             raise TaskFailed(f"the worker died with status {self._process.wait()}") from None
 
     def _restart(self) -> None:
-        if not self._connection.closed:
+        if self._restarts and not self._connection.closed:
             self.close()
             self._start()
 
