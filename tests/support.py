@@ -48,10 +48,10 @@ def planned(func, target=H100, config=None, few_sms=False):
     choices = [
         replace(c, config=config) if fits else c for c, fits in zip(choices, legal, strict=True)
     ]
-    return Plan(func, target, [_with_few_sms(c) for c in choices] if few_sms else choices)
+    return Plan(func, target, [with_few_sms(c) for c in choices] if few_sms else choices)
 
 
-def _with_few_sms(choice):
+def with_few_sms(choice):
     case = choice.branch.case
     gpu = replace(case.gpu, sms=max(2, getattr(choice.config, "cluster", 1) * 11 // 10 + 1))
     return replace(choice, branch=choice.branch._replace(case=replace(case, gpu=gpu)))

@@ -1,5 +1,3 @@
-import random
-
 import pytest
 import torch
 from support import (
@@ -279,23 +277,6 @@ def test_one_build_serves_every_length(kernel, options):
     ]:
         checker = Checker(subject_for(workload(*sizes)))
         checker.check(guarded(built, len(checker.exact)))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(16))
-def test_random_shapes_and_candidates(seed):
-    draw = random.Random(seed)
-    options = ["causal=1", "window=100", "softcap=20", "mask=b1qk", "bias=1hqk", "dtype=bfloat16"]
-    text = draw.choice([dense, paged])(
-        draw.choice([1, 7, draw.randint(33, 900), draw.randint(33, 900)]),
-        16 * draw.randint(1, 150),
-        ",".join(["kv_heads=3", *draw.sample(options, 2)]),
-        draw.randint(1, 9),
-        3 * draw.randint(1, 5),
-        8 * draw.randint(1, 32),
-    )
-    case = planned(parse_workload(text).func()).choices[0].branch.case
-    check_on_gpu(text, H100, draw.choice(case.candidates()[:12]))
 
 
 @pytest.mark.gpu

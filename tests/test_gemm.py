@@ -1,5 +1,3 @@
-import random
-
 import pytest
 import torch
 from support import (
@@ -114,17 +112,6 @@ def test_defaults_neither_spill_nor_serialise(text, target):
 )
 def test_default_schedule(text, target):
     check_on_gpu(text, target)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(24))
-def test_random_shapes_and_candidates(seed):
-    draw = random.Random(seed)
-    m, n, k = draw.randint(9, 3000), 8 * draw.randint(2, 400), 8 * draw.randint(1, 200)
-    text = f"gemm:m={m},n={n},k={k},layout={draw.choice(['nk', 'kn'])},batch={draw.choice([1, 3])}"
-    target = draw.choice([H100, H100, A100])
-    case = planned(parse_workload(text).func(), target).choices[0].branch.case
-    check_on_gpu(text, target, draw.choice(case.candidates()[:100]))
 
 
 @pytest.mark.gpu

@@ -1,5 +1,3 @@
-import random
-
 import pytest
 import torch
 from support import (
@@ -13,7 +11,6 @@ from support import (
     gpu_kernel,
     guarded,
     kernel_on,
-    planned,
 )
 
 from tirsched import tir_kernels
@@ -92,20 +89,6 @@ def test_default_schedule(workload, target):
 @pytest.mark.parametrize("kernel", ["gemv:", "moe_gemv_q4:experts=8,top_k=2,"])
 def test_one_warp_and_two_along_the_sum(kernel, shape, rows, lanes, target):
     check_on_gpu(kernel + shape, target, Lanes(rows, lanes, repeat=1, unroll=2, prefetch=0))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(32))
-def test_random_shapes_and_candidates(seed):
-    draw = random.Random(seed)
-    sizes = f"n={draw.choice([1, 2, 8]) * draw.randint(1, 300)},m={draw.randint(1, 8)}"
-    depth = draw.choice([1, 2, 4, 8, 8]) * draw.randint(1, 700)
-    text = draw.choice(
-        [f"gemv:k={depth}", f"gemv:k={depth},layout=kn", f"gemv_q4:k={32 * draw.randint(1, 200)}"]
-    )
-    text += f",{sizes},dtype={draw.choice(['float16', 'bfloat16'])}"
-    case = planned(parse_workload(text).func()).choices[0].branch.case
-    check_on_gpu(text, H100, draw.choice(case.candidates()[:100]))
 
 
 @pytest.mark.gpu

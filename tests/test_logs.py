@@ -10,7 +10,7 @@ from tvm.s_tir import meta_schedule as ms
 from user_functions import bias_silu_residual
 
 from tirsched import schedules, tir_kernels
-from tirsched._logs.folder import MANIFEST, RECORDS, read_manifest, shipped_folders
+from tirsched._logs.folder import MANIFEST, RECORDS, WORKLOADS, read_manifest, shipped_folders
 from tirsched._logs.reader import lookup_in, read_records
 from tirsched._logs.writer import writing
 from tirsched._plan import cuda_source, plan
@@ -54,7 +54,8 @@ def test_a_record_serves_a_fused_or_symbolic_function(logs, m):
 
 @pytest.mark.parametrize("target", [A100, tvm.target.Target({"kind": "cuda", "arch": "sm_89"})])
 def test_a_record_is_only_for_its_own_architecture(logs, target):
-    assert chosen(logs, target=target).source == "default"
+    with pytest.warns(UserWarning, match="line 2: skipped, as it is for sm_90"):
+        assert chosen(logs, target=target).source == "default"
 
 
 @pytest.mark.parametrize(
@@ -78,6 +79,28 @@ def test_a_cut_line_is_named_and_the_rest_is_used(logs):
     with pytest.warns(UserWarning, match=f"{RECORDS}:3: skipped a damaged record"):
         assert chosen(logs).config == FAILED
     assert (logs / RECORDS).read_bytes().startswith(cut)
+
+
+@pytest.mark.parametrize("name", [RECORDS, WORKLOADS])
+@pytest.mark.parametrize("line", [b"\xff\x00\xfe", b"{}", b"7", b"[" * 10**5], ids=len)
+def test_a_garbled_line_is_named_and_left_as_it_was(logs, name, line):
+    garbled = b"\n".join([line, *(logs / name).read_bytes().split(b"\n")[1:]])
+    (logs / name).write_bytes(garbled)
+    with pytest.warns(UserWarning, match=f"{name}:1: .*damaged"):
+        assert chosen(logs).config == FAST
+    assert (logs / name).read_bytes() == garbled
+
+
+def test_loading_a_log_runs_no_code_from_it(logs):
+    """Neither text that reads as Python, nor the workloads and traces that TVM would rebuild."""
+    code = f"__import__('pathlib').Path({str(logs / 'ran')!r}).touch()"
+    add(logs, Lanes(code, 32, 1, 1, 0), 1e-7)
+    (logs / WORKLOADS).write_text(json.dumps(["0", code]))
+    records = (logs / RECORDS).read_text()
+    (logs / RECORDS).write_text(records.replace('"GetSBlock"', json.dumps(code)))
+    with pytest.warns(UserWarning, match="line 4: skipped"):
+        assert chosen(logs).config == FAST
+    assert "GetSBlock" in records and not (logs / "ran").exists()
 
 
 def test_an_illegal_configuration_is_skipped(logs):

@@ -67,7 +67,7 @@ def test_after_a_full_disk(tmp_path):
 def test_a_library_that_cannot_be_written_is_no_failed_trial(tmp_path):
     worker, mod = Worker(), with_choices(tir_kernels.gemv(n=64, k=64), {}).mod
     worker.call(60, resource.setrlimit, resource.RLIMIT_FSIZE, (2000, 2000))
-    with pytest.raises(OSError, match="cannot write a library"):
+    with pytest.raises(RuntimeError, match="cannot write a library"):
         Builder([worker], tmp_path, 90).build([ms.builder.BuilderInput(mod, H100)])
     worker.close()
 

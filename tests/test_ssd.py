@@ -1,9 +1,6 @@
-import random
-
 import pytest
 import torch
 from support import (
-    A100,
     H100,
     Trial,
     assert_builds,
@@ -11,7 +8,6 @@ from support import (
     both_targets,
     check,
     check_on_cpu,
-    check_on_gpu,
     cpu_kernel,
     kernel_on,
     planned,
@@ -220,23 +216,6 @@ def test_bad_arguments_are_named(options, message):
 def test_defaults_neither_spill_nor_serialise(state, kernel, target):
     text = scan(kernel, 4096, "dtype=bfloat16", 8, 80, 64, state, 256)
     assert_builds(planned(parse_workload(text).func(), target))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(16))
-def test_random_shapes_and_candidates(seed):
-    draw, sizes = random.Random(seed), [64, 128, 256]
-    kernel, target = draw.choice(["ssd", "chunk_scan"]), draw.choice([H100, H100, A100])
-    options = ["z=1", "d=full", "xbc=1", "packed=1", "dtype=bfloat16"]
-    text = scan(
-        kernel,
-        draw.randint(1, 1500),
-        ",".join(["groups=2", *draw.sample(options, 2)]),
-        *(draw.randint(1, 3), 2 * draw.randint(1, 20), 8 * draw.randint(1, 32)),
-        *(draw.choice(sizes), draw.choice(sizes)),
-    )
-    case = planned(parse_workload(text).func(), target).choices[0].branch.case
-    check_on_gpu(text, target, draw.choice(case.candidates()[:12]))
 
 
 @pytest.mark.gpu

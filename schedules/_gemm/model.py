@@ -76,12 +76,11 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
     if isinstance(config, Wgmma):
         legal = _wgmma_fits(problem, config, gpu) and _format_fits(problem, config)
     else:
-        legal = _mma_fits(config) and problem.dtype != FP8
+        legal = _mma_fits(problem, config) and problem.dtype != FP8
     return legal and config.stages >= 2 and occupancy(problem, 1, config, gpu).ctas_per_sm > 0
 
 
 def _wgmma_fits(problem: Problem, config: Wgmma, gpu: Gpu) -> bool:
-    column_unit = 32 if problem.layout == "kn" else 8
     partial_sums = config.rows * config.columns * 4
     return (
         gpu.hopper
@@ -89,8 +88,8 @@ def _wgmma_fits(problem: Problem, config: Wgmma, gpu: Gpu) -> bool:
         and config.warpgroups <= 3
         and config.rows % (wgmma.ROWS * config.warpgroups) == 0
         and max(config.rows, config.columns) <= 256
-        and config.columns % column_unit == 0
-        and config.columns % (8 * config.split) == 0
+        and (problem.layout == "nk" or config.columns % 32 == 0)
+        and config.columns % (_column_unit(problem) * config.split) == 0
         and config.depth in (64, 128, 256)
         and config.stages <= 32
         and max(config.cluster_rows, config.cluster_columns) <= 2
@@ -108,9 +107,12 @@ def _wgmma_fits(problem: Problem, config: Wgmma, gpu: Gpu) -> bool:
     )
 
 
+def _column_unit(problem: Problem) -> int:
+    """Of the share that each part of a split sum stores. Two blocks make int4's transpose."""
+    return 16 if problem.int4_group else 8
+
+
 def _format_fits(problem: Problem, config: Wgmma) -> bool:
-    if problem.int4_group and config.columns % (16 * config.split):  # two blocks make a transpose
-        return False
     if problem.dtype != FP8:
         return config.pieces == config.partials == 1
     products = config.rows // config.warpgroups // wgmma.ROWS * config.pieces
@@ -122,7 +124,7 @@ def _format_fits(problem: Problem, config: Wgmma) -> bool:
     )
 
 
-def _mma_fits(config: Mma) -> bool:
+def _mma_fits(problem: Problem, config: Mma) -> bool:
     sizes = (
         config.rows,
         config.columns,
@@ -135,7 +137,7 @@ def _mma_fits(config: Mma) -> bool:
         all(size & (size - 1) == 0 for size in sizes)
         and 64 <= config.threads <= 512
         and config.rows >= 16 * config.warp_rows
-        and config.columns >= max(16, 8 * config.split) * config.warp_columns
+        and config.columns >= max(16, _column_unit(problem) * config.split) * config.warp_columns
         and config.depth >= 32 * config.split
     )
 

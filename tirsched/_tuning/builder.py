@@ -19,6 +19,8 @@ from tirsched.schedules._space import lower
 
 _BUILD_SECONDS = 180
 
+_library: tvm.runtime.Executable  # the last that this worker process built
+
 
 @derived_object
 class Builder(PyBuilder):
@@ -33,18 +35,14 @@ class Builder(PyBuilder):
             idle.put(worker)
 
         def build_one(item: BuilderInput) -> BuilderResult:
-            path, worker = str(Path(tempfile.mkdtemp(dir=self.folder)) / "kernel.so"), idle.get()
+            worker = idle.get()
             try:
-                unwritten = worker.call(
-                    _BUILD_SECONDS, _build, item.mod, item.target, self.arch, path
-                )
+                worker.call(_BUILD_SECONDS, _build, item.mod, item.target, self.arch)
+                return BuilderResult(_save(worker, self.folder), None)
             except TaskFailed as error:
                 return BuilderResult(None, str(error))
             finally:
                 idle.put(worker)
-            if unwritten:
-                raise OSError(f"cannot write a library in {self.folder}: {unwritten}")
-            return BuilderResult(path, None)
 
         threads = ThreadPoolExecutor(len(self.workers))
         try:
@@ -53,8 +51,22 @@ class Builder(PyBuilder):
             threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _build(mod: tvm.IRModule, target: Target, arch: int, path: str) -> str | None:
-    """Returns why the file could not be written: a full disk must not count against `mod`."""
+def _save(worker: Worker, folder: Path) -> str:
+    """A call of its own: on a full disk LLVM ends the process, through no fault of the kernel."""
+    path = str(Path(tempfile.mkdtemp(dir=folder)) / "kernel.so")
+    try:
+        worker.call(_BUILD_SECONDS, _export, path)
+    except TaskFailed as error:
+        raise RuntimeError(f"cannot write a library in {folder} (full disk?): {error}") from None
+    return path
+
+
+def _export(path: str) -> None:
+    _library.export_library(path)
+
+
+def _build(mod: tvm.IRModule, target: Target, arch: int) -> None:
+    global _library
 
     def compile_checked(source: str) -> bytearray:
         compiled = compile_source(source, arch)
@@ -64,11 +76,6 @@ def _build(mod: tvm.IRModule, target: Target, arch: int, path: str) -> str | Non
 
     # This is TVM's hook for a CUDA compiler, and the process is ours alone.
     tvm_ffi.register_global_func("tvm_callback_cuda_compile", compile_checked, override=True)
-    library = tvm.compile(lower(target)(mod), target)
+    _library = tvm.compile(lower(target)(mod), target)
     if present_gpu() is None:  # TVM then calls no compiler
-        compile_checked(cuda_source(library))
-    try:
-        library.export_library(path)
-    except (OSError, RuntimeError) as error:
-        return str(error)
-    return None
+        compile_checked(cuda_source(_library))

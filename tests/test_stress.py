@@ -1,0 +1,64 @@
+"""Every kernel on random shapes, options and configurations. A failure prints what was drawn."""
+
+import os
+from dataclasses import replace
+
+import pytest
+from draws import Draw
+from emulator import emulated
+from support import A100, H100, guarded, planned, require_form, source_of, with_few_sms
+
+from tirsched._measure.subject import Checker
+from tirsched._measure.subjects import subject_for
+from tirsched._toolchain import compile_source
+from tirsched._workload import KERNELS, parse_workload
+from tirsched.schedules._rule import encode
+
+ROUNDS_ON_CPU, ROUNDS_ON_GPU = int(os.environ.get("STRESS_ROUNDS", "2")), 40
+each_kernel = pytest.mark.parametrize("kernel", KERNELS)
+
+
+def drawn(kernel, seed, scale):
+    draw = Draw(f"{kernel} {seed}", scale)
+    target = A100 if seed % 3 == 1 and not kernel.endswith("fp8") else H100
+    workload, symbolic = parse_workload(draw.workload(kernel, target is H100)), draw.random() < 0.2
+    plan = planned(workload.func(symbolic), target)
+    choices = [replace(choice, config=draw.config(choice.branch.case)) for choice in plan.choices]
+    print(workload.text, f"{symbolic=}", target.attrs["arch"], *(encode(c.config) for c in choices))
+    return workload, replace(plan, choices=choices)
+
+
+def assert_right(workload, kernel, device):
+    checker = Checker(subject_for(workload, device))
+    checker.check(guarded(kernel, len(checker.exact)), rerun=device == "cuda")
+
+
+@each_kernel
+@pytest.mark.parametrize("seed", range(ROUNDS_ON_CPU))
+def test_builds_and_is_right_in_the_emulator(kernel, seed):
+    workload, plan = drawn(kernel, seed, scale=1)
+    plan = replace(plan, choices=[with_few_sms(choice) for choice in plan.choices])
+    assert compile_source(source_of(plan), plan.choices[0].branch.case.gpu.arch).cubin
+    assert_right(workload, emulated(plan.scheduled, plan.target), "cpu")
+
+
+@pytest.mark.gpu
+@each_kernel
+@pytest.mark.parametrize("seed", range(ROUNDS_ON_GPU))
+def test_is_right_on_the_gpu(kernel, seed):
+    workload, plan = drawn(kernel, seed, scale=8)
+    require_form(plan.target)
+    assert_right(workload, plan.build().mod["main"], "cuda")
+
+
+@each_kernel
+def test_an_edited_configuration_is_declined_or_within_the_limits(kernel):
+    for seed in range(4):
+        draw, (_, plan) = Draw(seed, 8), drawn(kernel, seed, scale=8)
+        for case in (choice.branch.case for choice in plan.choices):
+            for _ in range(100):
+                config = case.decode(draw.edited(draw.choice(case.candidates())))
+                if config is not None:
+                    shared = int(case.explain(config)["shared memory"].split()[0])
+                    assert 32 <= getattr(config, "threads", 32) <= 1024
+                    assert shared <= case.gpu.shared_per_cta
