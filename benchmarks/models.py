@@ -49,6 +49,11 @@ ROUNDS, STEPS = 5, 16  # turns of each contender, and tokens decoded in a turn
 Row = dict[str, Any]
 
 
+def module_of(name: str) -> tvm.IRModule:
+    kind = Llama if CONFIGS[name].model_type == "llama" else Mamba2
+    return kind(CONFIGS[name], target_for("h100")).module
+
+
 def microseconds(call: Callable[[], object], calls: int = 1) -> float:
     """By the host's clock, so that launch gaps count. The pause lets the GPU's clocks recover."""
     torch.get_device_module().synchronize()
@@ -158,8 +163,7 @@ def main() -> None:
         parser.error(f"--context must be at least 3, got {arguments.context}")
     config = CONFIGS[arguments.model]
     if arguments.save:
-        kind = Llama if config.model_type == "llama" else Mamba2
-        arguments.save.write_text(tvm.ir.save_json(kind(config, target_for("h100")).module))
+        arguments.save.write_text(tvm.ir.save_json(module_of(arguments.model)))
         return
     if arguments.json:
         read_rows(arguments.json)

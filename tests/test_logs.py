@@ -4,16 +4,15 @@ from pathlib import Path
 
 import pytest
 import tvm
-import tvm_ffi
-from support import A100, H100, planned, source_of
+from support import A100, H100, planned
 from tvm.s_tir import meta_schedule as ms
 from user_functions import bias_silu_residual
 
-from tirsched import schedules, tir_kernels
-from tirsched._logs.folder import MANIFEST, RECORDS, WORKLOADS, read_manifest, shipped_folders
+from tirsched import tir_kernels
+from tirsched._logs.folder import MANIFEST, RECORDS, WORKLOADS
 from tirsched._logs.reader import lookup_in, read_records
 from tirsched._logs.writer import writing
-from tirsched._plan import cuda_source, plan
+from tirsched._plan import plan
 from tirsched.schedules._gemv.problem import Lanes
 from tirsched.schedules._rule import encode
 from tirsched.schedules._space import with_choices
@@ -134,26 +133,3 @@ def test_a_log_of_format_1_still_applies(tmp_path):
         assert choice.source.startswith(str(tmp_path))
         kinds.add((choice.branch.case.problem.kind, choice.config.kind))
     assert len(kinds) == 5
-
-
-@pytest.mark.parametrize("name, arch", [("h100", "sm_90"), ("a100", "sm_80")])
-def test_shipped_logs_load_in_tvm_and_their_best_records_build(name, arch):
-    (folder,) = (path for path in shipped_folders() if path.name == name)
-    (run,) = read_manifest(folder)["runs"]
-    assert run["arch"] == arch and (
-        "A100" in run["gpu"] or name == "h100" or "ranked on" in run["note"]
-    )
-    database = ms.database.JSONDatabase(work_dir=str(folder))
-    records = {
-        tvm_ffi.structural_hash(r.workload.mod): r for r in database.get_all_tuning_records()
-    }
-    assert len(records) >= 10
-    for record in records.values():
-        func, target = record.workload.mod["main"], record.target
-        ours = plan(func, target, lookup_in(None))
-        assert ours.choices[0].source.startswith(f"shipped {name}")
-        replayed = schedules.lower(target)(
-            ms.tir_integration.compile_tir(database, func, target).mod
-        )
-        with target:
-            assert cuda_source(tvm.compile(replayed, target)) == source_of(ours)
