@@ -71,6 +71,8 @@ def test_plain_algorithm(text, symbolic):
         (dense(40, 70, "bias=b11k,softcap=5,lse=1", batch=2), HOPPER),
         (paged(70, 150, "kv_heads=1,append=1", heads=2), HOPPER),
         (paged(40, 300, "page=128", dim=8), HOPPER),
+        (paged(40, 72, "page=64,mask=1,bias=1"), HOPPER),
+        (paged(5, 9, "page=64,mask=111k,bias=1"), SPLIT),
         (dense(37, 100, "kv_heads=1,causal=1,lse=1", heads=7, dim=24), Mma(128, 64, 4, 1, 2)),
         (dense(70, 72, "bias=1,window=20,softcap=3,dtype=bfloat16", dim=96), AMPERE),
         (dense(3, 777, "kv_heads=2,bias=bgq1,lse=1", batch=2, heads=4, dim=40), SPLIT),

@@ -90,6 +90,12 @@ def test_a_garbled_line_is_named_and_left_as_it_was(logs, name, line):
     assert (logs / name).read_bytes() == garbled
 
 
+def test_a_garbled_annotation_is_named_though_the_line_is_json(logs):
+    (logs / RECORDS).write_text((logs / RECORDS).read_text().replace(".choices", ".chioces", 1))
+    with pytest.warns(UserWarning, match=f"{RECORDS}:1: .*no tirsched.choices"):
+        assert chosen(logs).config == FAST
+
+
 def test_loading_a_log_runs_no_code_from_it(logs):
     """Neither text that reads as Python, nor the workloads and traces that TVM would rebuild."""
     code = f"__import__('pathlib').Path({str(logs / 'ran')!r}).touch()"

@@ -46,7 +46,7 @@ def attention(
     """`(q[B,Sq,H,D], k[B,Sk,Hk,D], v, mask?, bias?, workspace, out[B,Sq,H,D], lse[B,Sq,H]?)`.
 
     With `packed`, q, k, v and the outputs lose their batch axis, and `q_offsets[B+1]` and
-    `kv_offsets[B+1]` follow v. docs/kernels.md defines each option.
+    `kv_offsets[B+1]` follow v. docs/attention.md defines each option.
     """
     return _build("attention", dict(locals()))
 

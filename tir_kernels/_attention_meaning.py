@@ -103,7 +103,10 @@ class Attention:
 
     @property
     def capacity(self) -> Expr:
-        """The most keys that a sequence can have."""
+        """The most keys that a sequence can have. A mask or a bias may end inside a page."""
+        for name, letters in self.axes.items():
+            if letters.endswith("k"):
+                return self[name].shape[-1]
         return self["table"].shape[1] * self.page if self.page else self["k"].shape[-3]
 
     def sequence(self, b: Expr, keep: Keep = lambda value: value) -> Sequence:

@@ -70,7 +70,8 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
     elif isinstance(config, Mma):
         legal = problem.layout == "nk" and problem.weights != "other"
     else:
-        legal = config.lanes % WARP == 0
+        # With a ragged last turn over the lanes' sums, TVM would need a barrier inside an `if`.
+        legal = config.lanes % WARP == 0 and (config.threads * config.repeat).bit_count() == 1
     if not legal or (config.prefetch and not _can_prefetch(problem, gpu)):
         return False
     use = footprint(problem, config, gpu).occupancy

@@ -47,14 +47,16 @@ def read_records(folder: Path) -> list[Record]:
 
 def _parse(line: bytes, number: int) -> Iterator[Record]:
     _, ((instructions, _), times, target, _) = json.loads(line)
-    for kind, inputs, attributes, _ in instructions:
-        if kind == "Annotate" and attributes == [CHOICES]:
-            seconds = sum(times) / len(times) if times else FAILED_SECONDS
-            if not seconds > 0:
-                raise ValueError(f"its time is {seconds}")
-            # A trace wraps a string in quotes, to tell it from the name of a variable.
-            for problem, config in json.loads(inputs[1][1:-1]).items():
-                yield Record(problem, arch_number(target["arch"]), str(config), seconds, number)
+    ours = [inputs[1] for _, inputs, attributes, _ in instructions if attributes == [CHOICES]]
+    if not ours and b"tirsched" in line.lower():  # a stock rule's record is no damage
+        raise ValueError(f"it has no {CHOICES}")
+    for choices in ours:
+        seconds = sum(times) / len(times) if times else FAILED_SECONDS
+        if not seconds > 0:
+            raise ValueError(f"its time is {seconds}")
+        # A trace wraps a string in quotes, to tell it from the name of a variable.
+        for problem, config in json.loads(choices[1:-1]).items():
+            yield Record(problem, arch_number(target["arch"]), str(config), seconds, number)
 
 
 def _report_damaged_workloads(path: Path) -> None:
