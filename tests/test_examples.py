@@ -21,14 +21,3 @@ from tirsched._targets import present_gpu
 )
 def test_example(name, on_gpu, without):
     assert (on_gpu if present_gpu() else without) in run_python(ROOT / "examples" / f"{name}.py")
-
-
-@pytest.mark.skipif(present_gpu() is not None, reason="the model would take this GPU's SM count")
-def test_the_table_of_attention_blocks_is_current():
-    table = run_python(ROOT / "benchmarks" / "attention_blocks.py")
-    assert table in (ROOT / "docs" / "attention.md").read_text()
-
-
-def test_the_table_of_results_is_current():
-    table = run_python(ROOT / "benchmarks" / "table.py")
-    assert table in (ROOT / "docs" / "performance.md").read_text()

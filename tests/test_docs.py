@@ -1,0 +1,73 @@
+"""The manual's code runs, its links lead somewhere, and its tables are current."""
+
+import re
+import shlex
+from importlib.util import find_spec
+from itertools import dropwhile, takewhile
+
+import pytest
+import tvm
+from support import H100, ROOT, relax_module, run_python
+from tvm import relax
+
+import tirsched
+from tirsched._cli import _parser, main
+from tirsched._targets import present_gpu, target_for
+from tirsched._tuning.tasks import parse_tunable
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+
+
+def check_command(line):
+    """One that needs a GPU, the network or a terminal of its own is checked without being run."""
+    line = line.replace("$(cat benchmarks/workloads.txt)", "gemv:n=8,k=8")
+    words = dropwhile(lambda word: "=" in word, shlex.split(line, comments=True))
+    program, *arguments = takewhile(lambda word: word != ">", words)
+    if program == "make":
+        assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
+    elif program == "tirsched" and arguments[0] in ("info", "show", "compile"):
+        assert main(arguments) == 0
+    elif program == "tirsched":
+        assert all(map(parse_tunable, getattr(_parser().parse_args(arguments), "workloads", [])))
+    else:
+        assert program == "python"
+        script = find_spec(arguments[1]).origin if arguments[0] == "-m" else arguments[0]
+        source = (ROOT / script).read_text()
+        assert all(f'"{word}"' in source for word in arguments if word.startswith("--"))
+
+
+@each_page
+def test_code(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    mod = relax_module(relax.op.linear, ((1, 256), "float16"), ((512, 256), "float16"))
+    target = target_for(None) if present_gpu() else H100
+    names = {"tirsched": tirsched, "tvm": tvm, "mod": mod, "target": target}
+    for kind, code in re.findall(r"^```(.*?)\n(.*?)^```", page.read_text(), re.M | re.S):
+        assert kind in ("", "sh", "python", "python gpu")
+        if kind == "sh":
+            for line in code.splitlines():
+                check_command(line)
+        elif kind:
+            compiled = compile(code, page.name, "exec")
+            if kind == "python" or present_gpu():
+                exec(compiled, names)
+
+
+@each_page
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (page.parent / path).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize(
+    "script, page",
+    [("table", "performance.md"), ("chart", "speed.svg"), ("attention_blocks", "attention.md")],
+)
+def test_what_a_script_prints_is_current(script, page):
+    if script == "attention_blocks" and present_gpu():
+        pytest.skip("the model would take this GPU's SM count")
+    assert run_python(ROOT / "benchmarks" / f"{script}.py") in (ROOT / "docs" / page).read_text()
