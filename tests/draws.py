@@ -62,7 +62,9 @@ class Draw(random.Random):
             experts = top_k + self.randint(0, 4)
             return drawn | {"experts": experts, "top_k": top_k} | self._some(x_rows=top_k)
         drawn["m"] = self.choice([1, self.randint(1, 8)])
-        return drawn | (self._some(layout="kn") if kernel == "gemv" else {})
+        return drawn | (
+            self._some(layout="kn") if kernel == "gemv" else self._some(m=self._size(99))
+        )
 
     def _product(self, kernel, unit):
         n = self._size(300, self.choice([1, 8, 8]))

@@ -66,6 +66,9 @@ def test_plain_algorithm(text):
             Mma(32, 16, 128, 2, 1, 3, split=2),
         ),
         ("gemm_int4:m=33,n=72,k=128,group=64", Mma(32, 32, 32, 2, 1, 4)),
+        ("gemv_q4:m=70,n=136,k=224", Wgmma(128, 48, 2, 2, 64, 2)),
+        ("gemv_q4:m=9,n=67,k=640,group=128,dtype=bfloat16", Wgmma(64, 32, 1, 3, 256, split=2)),
+        ("gemv_q4:m=33,n=72,k=192,group=64", Mma(32, 32, 128, 2, 1, 3, split=2, unpack=1)),
     ],
 )
 def test_each_feature_on_ragged_edges(text, config, device):

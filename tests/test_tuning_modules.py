@@ -44,11 +44,13 @@ def test_a_symbolic_function_is_tuned_at_the_sizes_that_it_branches_on():
         tir_kernels.paged_attention(batch=None, q_len=1, kv_len=None, heads=4, dim=64, scale=1.0),
         tir_kernels.ssd(batch=None, seq=None, heads=4, dim=64, z=True),
         tir_kernels.moe_gemv_q4(experts=4, top_k=2, n=64, k=128, group=64),
+        tir_kernels.gemv_q4(m=None, n=64, k=128, group=64),
         tir_kernels.grouped_gemm(groups=4, m=None, n=64, k=64),
         tir_kernels.gemm_int4(m=None, n=64, k=128, batch=None),
     ],
-    ids=["attention", "paged", "ssd", "moe", "grouped", "int4"],
+    ids=["attention", "paged", "ssd", "moe", "q4", "grouped", "int4"],
 )
+@pytest.mark.filterwarnings("error:.*keeps its default")
 def test_each_family_has_a_stand_in_that_can_measure_its_default(func, target):
     for task in tasks_of(parse_tunable(tvm.IRModule({"f": func})), target):
         task.workload.require_sizes()

@@ -2,8 +2,14 @@
 
 import pytest
 import torch
-from support import H100, both_devices, both_targets, guarded, kernel_on, random_arguments
-from user_functions import PRODUCTS, half_accumulator, scaled_activations
+from support import H100, both_devices, both_targets, guarded, kernel_on, planned, random_arguments
+from user_functions import (
+    PRODUCTS,
+    dequantised,
+    dequantised_with_residual,
+    half_accumulator,
+    scaled_activations,
+)
 
 
 def assert_right(kernel, func, meaning, m, device):
@@ -38,6 +44,19 @@ def test_symbolic_rows(product):
 def test_emulated(product, m):
     func, meaning = product(None if product is scaled_activations else m, 24, 64)
     assert_right(kernel_on("cpu", func, H100), func, meaning, m, "cpu")
+
+
+@both_devices
+@both_targets
+@pytest.mark.parametrize(
+    "product, m", [(dequantised, None), (dequantised_with_residual, 19)], ids=["plain", "residual"]
+)
+def test_q4_weights_can_be_unpacked_in_registers(product, m, target, device):
+    func, meaning = product(m, 72, 96)
+    case = planned(func, target).choices[-1].branch.case
+    config = case.candidates()[1]
+    assert case.explain(config)["weights"] == "unpacked in registers"
+    assert_right(kernel_on(device, func, target, config), func, meaning, 19, device)
 
 
 @both_devices

@@ -57,8 +57,7 @@ def transposed_weights_and_output(m, n, k):
     return te.create_prim_func([x, w, out]), lambda x, w: (x @ w).T
 
 
-def dequantised(m, n, k):
-    x = te.placeholder((1, _rows(m), k), "float16")
+def _q4(n, k):
     words, scales = te.placeholder((n, k // 8), "uint32"), te.placeholder((n, k // 32), "float16")
 
     def level(j, c):
@@ -69,10 +68,27 @@ def dequantised(m, n, k):
     w = te.compute(
         (n, k), lambda j, c: (levels[j, c] - tirx.const(7, "float16")) * scales[j, c // 32]
     )
-    func = te.create_prim_func([words, scales, x, _linear(x, w, "float16")])
+    return words, scales, w
+
+
+def _times_q4(words, scales, x):
+    return x @ dequantize_q4(words, scales.half(), torch.half).to(x).T
+
+
+def dequantised(m, n, k):
+    x, (words, scales, w) = te.placeholder((1, _rows(m), k), "float16"), _q4(n, k)
+    return te.create_prim_func([words, scales, x, _linear(x, w, "float16")]), _times_q4
+
+
+def dequantised_with_residual(m, n, k):
+    """Two axes of rows, and an epilogue that tells rows from columns."""
+    x = te.placeholder((2, _rows(m), k), "float16")
+    words, scales, w = _q4(n, k)
+    bias, residual = te.placeholder((n,), "float32"), te.placeholder((*x.shape[:2], n), "float16")
+    out = topi.cast(_linear(x, w) + bias + topi.cast(residual, "float32"), "float16")
     return (
-        func,
-        lambda words, scales, x: x @ dequantize_q4(words, scales.half(), torch.half).to(x).T,
+        te.create_prim_func([words, scales, x, bias, residual, out]),
+        lambda words, scales, x, bias, residual: _times_q4(words, scales, x) + bias + residual,
     )
 
 

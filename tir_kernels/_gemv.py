@@ -24,14 +24,17 @@ def gemv(
     `m` is 1 to 8, or `None` for a symbolic count.
     """
     one_of("layout", layout, ("nk", "kn"))
-    return _product(_dense([], n, k, dtype, layout), m, n, k, dtype)
+    return _product(_dense([], n, k, dtype, layout), length("m", m, MAX_ROWS), n, k, dtype)
 
 
 def gemv_q4(
     *, n: int, k: int, m: int | None = 1, group: int = 32, dtype: str = "float16"
 ) -> tirx.PrimFunc:
-    """`(x[m,k], words[n,k/8], scales[n,k/group], out[m,n])` in MLC-LLM's q4f16_1 layout."""
-    return _product(_q4([], n, k, group, dtype), m, n, k, dtype)
+    """`(x[m,k], words[n,k/8], scales[n,k/group], out[m,n])` in MLC-LLM's q4f16_1 layout.
+
+    `m` may be any count, so that one copy of the weights also serves prefill.
+    """
+    return _product(_q4([], n, k, group, dtype), length("m", m), n, k, dtype)
 
 
 def moe_gemv(
@@ -85,8 +88,7 @@ def _q4(leading: list[tirx.Expr], n: int, k: int, group: int, dtype: str) -> _We
     return _Weights([words, scales], at)
 
 
-def _product(weights: _Weights, m: int | None, n: int, k: int, dtype: str) -> tirx.PrimFunc:
-    rows = length("m", m, MAX_ROWS)
+def _product(weights: _Weights, rows: tirx.Expr, n: int, k: int, dtype: str) -> tirx.PrimFunc:
     x = te.placeholder((rows, size("k", k)), dtype, "x")
     r = te.reduce_axis((0, size("k", k)), "k")
     total = te.compute(

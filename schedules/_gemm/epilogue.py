@@ -35,7 +35,7 @@ def strip_places(sums: Fragment) -> list[tuple[int, int, int]]:
 
 
 def plainly_read(gemm: Gemm) -> list[Buffer]:
-    terms = [gemm.product.result, *(gemm.scales or ()), *(gemm.int4 or ())[:2]]
+    terms = [gemm.product.result, *(gemm.scales or ()), *(gemm.int4.terms if gemm.int4 else ())]
     return [*buffers_of(terms), *([] if gemm.counts is None else [gemm.counts])]
 
 

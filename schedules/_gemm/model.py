@@ -17,6 +17,7 @@ Config = Wgmma | Mma
 
 _TYPICAL_N, _TYPICAL_BATCH = 4096, 8  # stand in for symbolic sizes
 _MAX_STAGES = 12
+_SWITCHES = ("trim", "defer", "unpack")
 _L2_BYTES_PER_CYCLE = 48  # of one SM, while all are reading
 _SHARED_BYTES_PER_CYCLE = 128
 _UNPACKED_PER_CYCLE = 32  # int4 weights, at five instructions for each pair
@@ -70,7 +71,7 @@ def occupancy(problem: Problem, m: int, config: Config, gpu: Gpu) -> Occupancy:
 
 
 def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
-    sizes = (v for name, v in dataclasses.asdict(config).items() if name not in ("trim", "defer"))
+    sizes = (v for name, v in dataclasses.asdict(config).items() if name not in _SWITCHES)
     if min(sizes) < 1:
         return False
     if isinstance(config, Wgmma):

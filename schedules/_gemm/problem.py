@@ -28,6 +28,7 @@ class Problem:
     grouped: bool = False
     block_scales: bool = False
     int4_group: int = 0  # with int4 weights a tile's rows are weights, and its columns tokens
+    q4_group: int = 0  # of q4f16_1 weights, which can go either way round
 
     @property
     def bits(self) -> tuple[int, int]:
@@ -88,6 +89,7 @@ class Mma:
     stages: int
     split: int = 1  # warps that share one tile's sum
     band: int = 8
+    unpack: int = 0  # q4f16_1 weights are unpacked in registers, as `Wgmma` always does
 
     @property
     def threads(self) -> int:
@@ -100,11 +102,16 @@ class BlockScales(NamedTuple):
 
 
 class Int4(NamedTuple):
-    """The product's left operand is a byte of two signed nibbles, each `q * scale + zero`."""
+    """The product's left operand holds nibbles, and a weight is `q * scale + zero`."""
 
     scale: Expr
-    zero: Expr
+    zero: Expr | None
     group: int
+    excess: int | None = None  # `q` is the unsigned nibble less this, or else the signed one
+
+    @property
+    def terms(self) -> list[Expr]:
+        return [self.scale] if self.zero is None else [self.scale, self.zero]
 
 
 @dataclass(frozen=True)
@@ -133,7 +140,7 @@ class Gemm:
         product = self.product
 
         def layout(operand: Expr, rows: Axes, columns: Axes) -> tma.Layout | None:
-            narrow = (self.int4 or self.dtype == FP8) and ex.item_bytes(ex.dtype_of(operand)) == 1
+            narrow = (self.int4 or self.dtype == FP8) and ex.item_bytes(ex.dtype_of(operand)) != 2
             return (
                 tma.layout_in_items(operand, rows)
                 if narrow

@@ -95,13 +95,13 @@ class Int4Weights:
     ) -> None:
         int4, product = gemm.int4, gemm.product
         assert int4 is not None
-        self.dtype, self._sums, self._group = gemm.dtype, sums, int4.group
+        self.dtype, self._sums, self._int4 = gemm.dtype, sums, int4
         self.nibbles = NibbleReader(packed, sums.lane, sums.first_row, within)
         rows = _real_rows(gemm, sums, tile)
 
         def loads(k: Expr) -> list[Expr]:
             depths = (tirx.min(k + at, product.k - 1) for at in range(0, depth, int4.group))
-            terms = ((t, r, d) for d in depths for r in rows for t in (int4.scale, int4.zero))
+            terms = ((t, r, d) for d in depths for r in rows for t in int4.terms)
             return [product.at(term, tile.b, i=row, k=at) for term, row, at in terms]
 
         self._ahead = Lookahead(gemm, loads, first + within, stride)
@@ -110,8 +110,9 @@ class Int4Weights:
         self._ahead.advance(prefetch=True)
 
     def scale_and_zero(self, line: int, depth: int = 0) -> list[Expr]:
-        first = 2 * (depth // self._group * len(self._sums.lines) + line)
-        return self._ahead.values[first : first + 2]
+        count = len(self._int4.terms)
+        first = count * (depth // self._int4.group * len(self._sums.lines) + line)
+        return self._ahead.values[first : first + count]
 
     def empty(self) -> Slice:
         return [code.registers("weights", 4) for _ in self._sums.bands]
@@ -119,13 +120,17 @@ class Int4Weights:
     def read(self, step: int, offset: Value, into: Slice) -> Slice:
         """Depths `16 * step` onward, each rounded once to the activations' type."""
         for band, registers in enumerate(into):
-            levels = self.nibbles.as_halves(self.dtype, offset, band * self._sums.band_stride, step)
+            row = band * self._sums.band_stride
+            levels = self.nibbles.as_halves(self.dtype, offset, row, step, self._int4.excess)
             for index, (register, pair) in enumerate(zip(registers, levels, strict=True)):
-                scale, zero = self.scale_and_zero(2 * band + index % 2, 16 * step)
-                code.assign(register, self._dequantised(pair, scale, zero))
+                terms = self.scale_and_zero(2 * band + index % 2, 16 * step)
+                code.assign(register, self._dequantised(pair, *terms))
         return into
 
-    def _dequantised(self, pair: Expr, scale: Expr, zero: Expr) -> Expr:
+    def _dequantised(self, pair: Expr, scale: Expr, zero: Expr | None = None) -> Expr:
+        if zero is None:
+            nothing = halves.constant(self.dtype, -0.0)
+            return halves.fma(self.dtype, pair, halves.join(scale, scale), nothing)
         if ex.dtype_of(scale) == self.dtype:
             return halves.fma(self.dtype, pair, halves.join(scale, scale), halves.join(zero, zero))
         levels = (ex.cast("float32", halves.unpack(self.dtype, pair, half)) for half in (0, 1))

@@ -1,4 +1,4 @@
-"""The operand transform for int4: signed nibbles in shared memory to left operands in registers.
+"""The operand transform for int4: nibbles in shared memory to left operands in registers.
 
 The nibbles lie in the order of the sum, the lower of a byte first, so nothing needs repacking.
 """
@@ -31,20 +31,24 @@ class NibbleReader:
         addresses = (cursor.address(row + down, depth // PER_ITEM) for down in (0, 8))
         return [memory.load_shared(address, count) for address in addresses]
 
-    def as_halves(self, dtype: str, offset: Value, row: int, step: int) -> list[Expr]:
-        """16 of depth. With its sign flipped and as a mantissa, nibble q reads power + 8 + q."""
+    def as_halves(
+        self, dtype: str, offset: Value, row: int, step: int, excess: int | None = None
+    ) -> list[Expr]:
+        """16 of depth: signed nibbles, or unsigned ones less `excess`.
+
+        As a mantissa, a nibble reads as a power of two plus itself. A signed one is flipped first,
+        which adds 8.
+        """
+        flip, excess = (8, 8) if excess is None else (0, excess)
         power, rows = halves.NIBBLE_POWER[dtype], self._words(offset, row, 16 * step, 2)
         own_byte = self._place * 0x101 + 0x400  # of the word, and of the word shifted by a nibble
         levels = []
         for word in (words[at] for at in (0, 1) for words in rows):
             spread = halves.permute(word, word >> u32(4), own_byte)
-            base = halves.constant(dtype, power + 8)
+            base = halves.constant(dtype, power + flip)
             raised = code.computed("lop3.b32", "uint32", spread, u32(0x000F000F), base, _AND_XOR)
-            levels.append(
-                halves.fma(
-                    dtype, raised, halves.constant(dtype, 1), halves.constant(dtype, -power - 8)
-                )
-            )
+            one, less = (halves.constant(dtype, value) for value in (1, -power - excess))
+            levels.append(halves.fma(dtype, raised, one, less))
         return levels
 
     def as_e4m3(self, offset: Value, row: int, step: int) -> list[Expr]:

@@ -78,9 +78,10 @@ def layout_of(load: Expr, rows: Axes, columns: Axes, aligned: bool = False) -> L
 
 
 def layout_in_items(load: ir.TensorLoad, rows: Axes) -> Layout | None:
-    """For a tensor of bytes whose last axis runs along the columns, two bytes to a column."""
+    """For a tensor of any type whose last axis runs along the columns, two bytes to a column."""
     *outer, length = load.source.shape
-    view, item = buffer("items", [*outer, length // ITEM], "uint16"), Var("item", "int64")
+    items = length * ex.item_bytes(load.source.dtype) // ITEM
+    view, item = buffer("items", [*outer, items], "uint16"), Var("item", "int64")
     layout = layout_of(view[(*list(load.indices)[:-1], item)], rows, Axes({item: view.shape[-1]}))
     return layout and dataclasses.replace(layout, tensor=load.source)
 

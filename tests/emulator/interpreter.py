@@ -312,8 +312,14 @@ class Compiler:
         if not outermost:
             return bind
         extents, self.launch = self.launch, {}
+        # TVM may bind part of the grid's size under the cluster's, and inlines it on the host.
+        inner = getattr(node.body, "seq", ()) if tag == "clusterCtaIdx.x" else ()
+        shared_terms = [self.statement(s) for s in inner if isinstance(s, tvm.tirx.Bind)]
 
         def launch(host):
+            for term in shared_terms:
+                term(host)
+
             def start(cta, index, block):
                 warp = Warp(cta, index, host.values)
                 warp.values |= {"blockIdx.x": block, "threadIdx.x": warp.threads}

@@ -10,7 +10,7 @@ from tvm import tirx
 from tirsched import tir_kernels
 from tirsched._workload import Workload, parse_workload
 from tirsched.schedules._attention.rule import AttentionCase
-from tirsched.schedules._gemm.rule import GemmCase
+from tirsched.schedules._gemm.case import GemmCase
 from tirsched.schedules._gemv.rule import GemvCase
 from tirsched.schedules._rule import Case
 from tirsched.tir_kernels._arguments import IDENTITY
@@ -25,7 +25,9 @@ def stand_in(func: tirx.PrimFunc, case: Case[Any]) -> Workload:
     if isinstance(case, GemvCase):
         kernel, arguments = _gemv(case)
     elif isinstance(case, GemmCase) and IDENTITY not in func.attrs:
-        kernel, arguments = "gemm", dataclasses.asdict(case.problem)
+        group = case.problem.q4_group
+        kernel = "gemv_q4" if group else "gemm"
+        arguments = dataclasses.asdict(case.problem) | {"group": group}
     else:
         kernel, _, text = str(func.attrs[IDENTITY]).partition(" ")
         arguments = json.loads(text)
