@@ -3,7 +3,7 @@
 import math
 
 from tvm import ir, tirx
-from tvm.tirx import Buffer, Stmt
+from tvm.tirx import Buffer, Expr, Stmt
 
 from tirsched.schedules import _expr as ex
 from tirsched.tir_kernels._arguments import MAX_SIZE
@@ -25,6 +25,12 @@ def argument_checks(func: tirx.PrimFunc) -> list[Stmt]:
             message = f"{tensor.name} must start at a multiple of {alignment} bytes"
             checks.append(require(address % alignment < 1, message))
     return checks
+
+
+def tile_check(tiles: Expr) -> Stmt:
+    """A grid's size and a tile's number are 32 bits wide."""
+    message = f"the output is too large: it makes over {MAX_SIZE} tiles"
+    return require(ex.simplify(tiles <= MAX_SIZE), message)
 
 
 def _alignment(tensor: Buffer) -> int:

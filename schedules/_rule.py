@@ -58,6 +58,10 @@ class Case(ABC, Generic[ConfigT]):
     @abstractmethod
     def explain(self, config: ConfigT) -> dict[str, str]: ...
 
+    def checks(self, config: ConfigT) -> list[tirx.Stmt]:
+        """What the host verifies before it launches this kernel."""
+        return []
+
     def decode(self, text: str) -> ConfigT | None:
         """The configuration that `encode` wrote, if it is legal here."""
         try:
@@ -154,7 +158,7 @@ def realise(func: tirx.PrimFunc, choices: Sequence[Choice]) -> s_tir.Schedule:
             root = choice.branch.case.schedule(choice.config).mod["main"].body.block
             buffers += root.alloc_buffers
             with code.on_host_if(simplify(tirx.all(untaken, choice.branch.condition))):
-                code.emit(root.body)
+                code.emit(blocks.sequence([*choice.branch.case.checks(choice.config), root.body]))
             untaken = tirx.all(untaken, tirx.Not(choice.branch.condition))
     chosen = [f"{encode(c.branch.case.problem)} {encode(c.config)} {c.source}" for c in choices]
     attributes: dict[str, Any] = {CHOSEN: chosen}

@@ -14,7 +14,7 @@ class Draw(random.Random):
 
     def __init__(self, seed, scale):
         super().__init__(seed)
-        self.scale = scale
+        self.scale, self.symbolic = scale, self.random() < 0.2
 
     def workload(self, kernel, hopper):
         self.hopper = hopper
@@ -34,6 +34,17 @@ class Draw(random.Random):
         name, value = self.choice(list(dataclasses.asdict(config).items()))
         value = self.choice([0, 1, 2, 3, value // 2, value + 1, value + 8, 2 * value, 3 * value])
         return json.dumps(json.loads(encode(config)) | {name: value})
+
+    def shorten(self, tensors):
+        """Makes ragged what the inputs' lengths and offsets had equal."""
+        for name, tensor in tensors.items():
+            values = tensor.tolist() if name.endswith(("lengths", "offsets")) else None
+            if name == "lengths":
+                values = [self.choice([most, self.randint(0, most)]) for most in values]
+            elif values:
+                values[1:-1] = sorted(self.randint(0, values[-1]) for _ in values[2:])
+            if values:
+                tensor.copy_(tensor.new_tensor(values))
 
     def _count(self, most):
         return self.randint(1, most * self.scale)
@@ -108,6 +119,8 @@ class Draw(random.Random):
             drawn |= self._some(split=split)
         if kernel == "paged_attention":
             drawn |= {"page": self.choice([16, 16, 1, 5, 8, 64, None])} | self._some(append=True)
+            if self.symbolic and {"mask", "bias"} & drawn.keys():  # they then span whole pages
+                drawn["kv_len"] += -drawn["kv_len"] % (drawn["page"] or 1)
         return drawn
 
     def _ssd(self, kernel):

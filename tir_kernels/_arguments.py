@@ -1,6 +1,7 @@
 """Checks and conversions that every kernel's arguments share."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
@@ -8,6 +9,7 @@ from tvm import te, tirx
 
 HALF_DTYPES = ("float16", "bfloat16")
 MAX_SIZE = 2**30  # leaves kernels room to round an int32 index up to a tile
+MAX_ELEMENTS = 2**40  # beyond any GPU's memory, and far from where int64 overflows
 IDENTITY = "tirsched.kernel"
 
 
@@ -38,8 +40,20 @@ def multiple(name: str, value: object, unit: int, of: str = "", limit: int = MAX
 
 
 def tensor(name: str, shape: Sequence[tirx.Expr | int], dtype: str) -> tirx.Buffer:
+    require_allocatable(name, shape)
     extents = [e if isinstance(e, tirx.Expr) else tirx.IntImm("int64", int(e)) for e in shape]
     return tirx.decl_buffer(extents, dtype, name, layout=None)
+
+
+def placeholder(shape: Sequence[tirx.Expr], dtype: str, name: str) -> te.Tensor:
+    require_allocatable(name, shape)
+    return te.placeholder(shape, dtype, name)
+
+
+def require_allocatable(name: str, shape: Sequence[tirx.Expr | int]) -> None:
+    if math.prod(int(e) for e in shape if isinstance(e, tirx.IntImm | int)) > MAX_ELEMENTS:
+        extents = ", ".join(str(getattr(extent, "value", extent)) for extent in shape)
+        raise ValueError(f"{name} must have at most {MAX_ELEMENTS} elements, got [{extents}]")
 
 
 def one_of(name: str, value: object, options: Sequence[object]) -> None:
@@ -54,4 +68,5 @@ def identified(func: tirx.PrimFunc, kernel: str, arguments: Mapping[str, object]
 
 def rounded(tensor: te.Tensor, dtype: str) -> te.Tensor:
     """The output stage: a float32 result rounded once."""
+    require_allocatable("out", tensor.shape)
     return te.compute(tensor.shape, lambda *index: tensor(*index).astype(dtype), name="out")

@@ -96,8 +96,8 @@ def describe(arguments: dict[str, Any]) -> Attention:
     packed_keys = given["packed"] and not cached
     queries = [total("q_len", batch, q_len)] if given["packed"] else [batch, q_len]
     keys = [total("kv_len", batch, kv_len)] if packed_keys else [batch, kv_len]
-    rows = math.prod([*queries, heads])
-    if isinstance(rows, tirx.IntImm) and rows > MAX_SIZE:
+    rows = heads * math.prod(int(extent) for extent in queries if isinstance(extent, tirx.IntImm))
+    if rows > MAX_SIZE:
         raise ValueError(f"batch * q_len * heads must be at most {MAX_SIZE}, got {rows}")
 
     tensors = [tensor("q", [*queries, heads, dim], dtype)]

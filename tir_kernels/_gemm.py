@@ -10,6 +10,7 @@ from tirsched.tir_kernels._arguments import (
     identified,
     length,
     one_of,
+    placeholder,
     rounded,
     size,
 )
@@ -68,7 +69,7 @@ class Groups:
     def __init__(self, groups: int, m: int | None) -> None:
         self.count = size("groups", groups)
         self.rows = length("m", m) if m is None else size("m", m, MAX_SIZE // groups) * self.count
-        self.counts = te.placeholder((self.count,), "int32", "counts")
+        self.counts = placeholder((self.count,), "int32", "counts")
 
     def sums(self, n: int, k: int, term: Callable[..., tirx.Expr]) -> te.Tensor:
         """Of `term(group, i, j, k)` over `k`; zero in a row that no group takes."""
@@ -105,5 +106,5 @@ def _operands(
     one_of("dtype", dtype, HALF_DTYPES)
     one_of("layout", layout, ("nk", "kn"))
     sizes = {"n": size("n", n), "k": size("k", k)}
-    x = te.placeholder((*x_leading, rows, sizes["k"]), dtype, "x")
-    return x, te.placeholder((*w_leading, *(sizes[axis] for axis in layout)), dtype, "w")
+    x = placeholder((*x_leading, rows, sizes["k"]), dtype, "x")
+    return x, placeholder((*w_leading, *(sizes[axis] for axis in layout)), dtype, "w")

@@ -5,7 +5,15 @@ from typing import NamedTuple
 
 from tvm import te, tirx
 
-from tirsched.tir_kernels._arguments import HALF_DTYPES, length, one_of, rounded, size
+from tirsched.tir_kernels._arguments import (
+    HALF_DTYPES,
+    length,
+    one_of,
+    placeholder,
+    require_allocatable,
+    rounded,
+    size,
+)
 from tirsched.tir_kernels._quantize import Q4_ZERO, check_q4_group
 
 MAX_ROWS = 8
@@ -66,9 +74,9 @@ def moe_gemv_q4(
 def _dense(leading: list[tirx.Expr], n: int, k: int, dtype: str, layout: str) -> _Weights:
     one_of("dtype", dtype, HALF_DTYPES)
     if layout == "kn":
-        w = te.placeholder((size("k", k), size("n", n)), dtype, "w")
+        w = placeholder((size("k", k), size("n", n)), dtype, "w")
         return _Weights([w], lambda row, column: w(column, row))
-    w = te.placeholder((*leading, size("n", n), size("k", k)), dtype, "w")
+    w = placeholder((*leading, size("n", n), size("k", k)), dtype, "w")
     return _Weights([w], w)
 
 
@@ -76,8 +84,8 @@ def _q4(leading: list[tirx.Expr], n: int, k: int, group: int, dtype: str) -> _We
     one_of("dtype", dtype, HALF_DTYPES)
     rows, columns = size("n", n), size("k", k)
     check_q4_group(k, group)
-    words = te.placeholder((*leading, rows, columns // 8), "uint32", "words")
-    scales = te.placeholder((*leading, rows, columns // group), dtype, "scales")
+    words = placeholder((*leading, rows, columns // 8), "uint32", "words")
+    scales = placeholder((*leading, rows, columns // group), dtype, "scales")
 
     def at(*index: tirx.Expr) -> tirx.Expr:
         *row, column = index
@@ -89,7 +97,7 @@ def _q4(leading: list[tirx.Expr], n: int, k: int, group: int, dtype: str) -> _We
 
 
 def _product(weights: _Weights, rows: tirx.Expr, n: int, k: int, dtype: str) -> tirx.PrimFunc:
-    x = te.placeholder((rows, size("k", k)), dtype, "x")
+    x = placeholder((rows, size("k", k)), dtype, "x")
     r = te.reduce_axis((0, size("k", k)), "k")
     total = te.compute(
         (rows, size("n", n)),
@@ -103,9 +111,10 @@ def _expert_product(
     weights: _Weights, experts: int, top_k: int, x_rows: int, n: int, k: int, dtype: str
 ) -> tirx.PrimFunc:
     shape = (size("top_k", top_k), size("n", n))
+    require_allocatable("out", shape)
     one_of("x_rows", x_rows, (1, top_k))
-    x = te.placeholder((size("x_rows", x_rows), size("k", k)), dtype, "x")
-    ids = te.placeholder((size("rows", 1), shape[0]), "int32", "ids")
+    x = placeholder((size("x_rows", x_rows), size("k", k)), dtype, "x")
+    ids = placeholder((size("rows", 1), shape[0]), "int32", "ids")
     r = te.reduce_axis((0, size("k", k)), "k")
 
     def term(e: tirx.Var, j: tirx.Var) -> tirx.Expr:

@@ -10,6 +10,7 @@ from tirsched.tir_kernels._arguments import (
     length,
     multiple,
     one_of,
+    placeholder,
     rounded,
     size,
 )
@@ -54,12 +55,12 @@ def _fp8_operands(
     columns, depth, by_block = size("n", n), size("k", k), scales == "block"
     across, along = ((extent + FP8_BLOCK - 1) // FP8_BLOCK for extent in (columns, depth))
     x, w = (
-        te.placeholder((rows, depth), FP8, "x"),
-        te.placeholder((*leading, columns, depth), FP8, "w"),
+        placeholder((rows, depth), FP8, "x"),
+        placeholder((*leading, columns, depth), FP8, "w"),
     )
-    x_scales = te.placeholder((rows, along) if by_block else (rows,), "float32", "x_scales")
+    x_scales = placeholder((rows, along) if by_block else (rows,), "float32", "x_scales")
     w_shape = (across, along) if by_block else (columns,)
-    w_scales = te.placeholder((*leading, *w_shape), "float32", "w_scales")
+    w_scales = placeholder((*leading, *w_shape), "float32", "w_scales")
 
     def term(i: tirx.Expr, j: tirx.Expr, r: tirx.Expr, *g: tirx.Expr) -> tirx.Expr:
         own = (
@@ -96,11 +97,11 @@ def gemm_int4(
     leading = [] if batch == 1 else [length("batch", batch)]
     rows, columns, depth = length("m", m), size("n", n), size("k", k)
     out_dtype = "bfloat16" if dtype == FP8 else dtype
-    x = te.placeholder((*leading, rows, depth), dtype, "x")
-    x_scales = [te.placeholder((*leading, rows), "float32", "x_scales")] if dtype == FP8 else []
-    w = te.placeholder((*leading, columns, depth // 2), "int8", "w")
+    x = placeholder((*leading, rows, depth), dtype, "x")
+    x_scales = [placeholder((*leading, rows), "float32", "x_scales")] if dtype == FP8 else []
+    w = placeholder((*leading, columns, depth // 2), "int8", "w")
     scale, zero = (
-        te.placeholder((*leading, depth // group, columns), scale_dtype or out_dtype, name)
+        placeholder((*leading, depth // group, columns), scale_dtype or out_dtype, name)
         for name in ("scale", "zero")
     )
     r = te.reduce_axis((0, depth), "k")

@@ -6,6 +6,7 @@ from functools import cached_property
 from tvm import s_tir, tirx
 
 from tirsched.schedules import _blocks as blocks
+from tirsched.schedules._checks import tile_check
 from tirsched.schedules._gemm import ampere, hopper, model
 from tirsched.schedules._gemm.model import Config
 from tirsched.schedules._gemm.problem import Gemm, Mma, Problem, Wgmma
@@ -33,6 +34,9 @@ class GemmCase(Case[Config]):
 
     def fits(self, config: Config) -> bool:
         return model.fits(self.problem, config, self.gpu)
+
+    def checks(self, config: Config) -> list[tirx.Stmt]:
+        return [tile_check(self.gemm.tiling(config.rows, config.columns, config.band).most_tiles)]
 
     def kernel(self, config: Config) -> tirx.Stmt:
         with code.recording() as statements:

@@ -38,6 +38,9 @@ class Q4Case(GemmCase):
     def fits(self, config: Config) -> bool:
         return self._case(config).fits(config)
 
+    def checks(self, config: Config) -> list[tirx.Stmt]:
+        return self._case(config).checks(config)
+
     def kernel(self, config: Config) -> tirx.Stmt:
         return self._case(config).kernel(config)
 

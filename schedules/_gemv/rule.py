@@ -5,6 +5,7 @@ from functools import cached_property
 
 from tvm import s_tir, tirx
 
+from tirsched.schedules._checks import tile_check
 from tirsched.schedules._expr import static
 from tirsched.schedules._gemv import model
 from tirsched.schedules._gemv.diagonal import schedule_diagonal
@@ -12,7 +13,7 @@ from tirsched.schedules._gemv.lanes import schedule_lanes
 from tirsched.schedules._gemv.mma import schedule_mma
 from tirsched.schedules._gemv.model import Config
 from tirsched.schedules._gemv.problem import Diagonal, Lanes, Mma, Problem, describe
-from tirsched.schedules._hardware import Gpu
+from tirsched.schedules._hardware import Gpu, ceil_div
 from tirsched.schedules._product.description import Product
 from tirsched.schedules._product.match import match_product
 from tirsched.schedules._product.stages import require
@@ -37,6 +38,11 @@ class GemvCase(Case[Config]):
 
     def fits(self, config: Config) -> bool:
         return model.fits(self.problem, config, self.gpu)
+
+    def checks(self, config: Config) -> list[tirx.Stmt]:
+        product, columns = self.product, model.footprint(self.problem, config, self.gpu).columns
+        across = ceil_div(product.columns.size, columns)
+        return [tile_check(product.batch.size * ceil_div(product.rows.size, self.m) * across)]
 
     def schedule(self, config: Config) -> s_tir.Schedule:
         if isinstance(config, Mma):

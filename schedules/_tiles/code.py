@@ -19,6 +19,8 @@ from tirsched.schedules._blocks import sequence
 from tirsched.schedules._expr import cast, dtype_of, i32, static
 
 Value: TypeAlias = Expr | int
+# TVM multiplies a constant count by the body's size in 32 bits, and unrolls if that overflows.
+_LONGEST_CONSTANT_LOOP = 2**16
 _current: ContextVar[list[Stmt]] = ContextVar("statements")
 
 
@@ -61,6 +63,8 @@ def otherwise() -> AbstractContextManager[None]:
 def loop(count: Value, name: str, unroll: bool = True) -> Iterator[Expr]:
     """`unroll=False` also stops the CUDA compiler from unrolling."""
     counter = Var(name, "int32")
+    if (static(i32(count)) or 0) > _LONGEST_CONSTANT_LOOP:
+        count = variable("turns", i32(count))
     notes = {} if unroll else {"disable_unroll": True}
     kind = tirx.ForKind.SERIAL
     with nested(lambda body: tirx.For(counter, i32(0), i32(count), kind, body, None, notes)):
