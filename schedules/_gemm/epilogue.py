@@ -1,22 +1,24 @@
 """From a tile of float32 sums to the output, through the user's element-wise work."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import tvm_ffi
 from tvm import tirx
-from tvm.tirx import Buffer, Expr
+from tvm.tirx import Buffer, Expr, Var
 
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._gemm.problem import Gemm
 from tirsched.schedules._hardware import WARP
-from tirsched.schedules._product.description import buffers_of
+from tirsched.schedules._product.description import Product, buffers_of
 from tirsched.schedules._product.operands import Run, dense_along, run_along
 from tirsched.schedules._tiles import code, halves, launch, memory, outlet, tma
 from tirsched.schedules._tiles.copy import Window
 from tirsched.schedules._tiles.fragment import BAND, BLOCK, Fragment
 from tirsched.schedules._tiles.order import Tile, Tiling
 from tirsched.schedules._tiles.shared import SharedTile
+from tirsched.tir_kernels._arguments import HALF_DTYPES
 
 _Loaded = dict[tuple[int, int, int], list[Expr]]  # (input, half, block's column) to two values
 
@@ -39,6 +41,19 @@ def plainly_read(gemm: Gemm) -> list[Buffer]:
     return [*buffers_of(terms), *([] if gemm.counts is None else [gemm.counts])]
 
 
+def _with_roundings_named(product: Product) -> tuple[Expr, dict[str, Var]]:
+    """The result, with a variable wherever it goes on working with a sum rounded to 16 bits."""
+    rounded: dict[str, Var] = {}
+
+    def name(cast: tirx.Cast) -> Expr:
+        dtype = ex.dtype_of(cast)
+        if cast.same_as(product.result) or not cast.value.same_as(product.total):
+            return cast
+        return rounded.setdefault(dtype, Var("rounded", dtype)) if dtype in HALF_DTYPES else cast
+
+    return tvm_ffi.structural_map(product.result, (tirx.Cast, name)), rounded
+
+
 class Epilogue:
     def __init__(self, gemm: Gemm, tiling: Tiling, cta: launch.Cta, base: Expr, slots: int) -> None:
         self.gemm, self.tiling, self.cta = gemm, tiling, cta
@@ -52,6 +67,7 @@ class Epilogue:
         self.outlet = outlet.Outlet(cta, base, slots, self.layout is not None, self.transposed)
         self.maps = tma.StripMaps(cta, self.layout)
         self.inputs = self._paired_inputs()
+        self.result, self.rounded = _with_roundings_named(product)
 
     def _as_stored(self, row: Any, column: Any) -> tuple[Any, Any]:
         return (column, row) if self.transposed else (row, column)
@@ -140,20 +156,29 @@ class Epilogue:
     ) -> Iterator[list[Expr]]:
         rows = [sums.line(band, half).row for half in (0, 1)]
         for step in steps:
-            values = []
-            for place, total in enumerate(sums.block(band, step // BLOCK)):
+            values, totals = [], sums.block(band, step // BLOCK)
+            for place, rounded in enumerate(self._rounded_in_pairs(totals)):
                 half, odd = divmod(place, 2)
                 result = self._with_inputs(
                     [loaded[i, half, step][odd] for i in range(len(self.inputs))]
                 )
                 at = self._clamped(tile, rows[half], sums.lane_column + (step + odd))
-                values.append(
-                    ex.substitute(self.product.at(result, tile.b, *at), {self.product.total: total})
-                )
+                own = {self.product.total: totals[place], **rounded}
+                values.append(ex.substitute(self.product.at(result, tile.b, *at), own))
             yield [halves.join(*values[:2]), halves.join(*values[2:])]
 
+    def _rounded_in_pairs(self, totals: Sequence[Expr]) -> list[dict[Var, Expr]]:
+        """ptxas serialises every wgmma if their sums are rounded one at a time."""
+        values: list[dict[Var, Expr]] = [{} for _ in totals]
+        for dtype, rounded in self.rounded.items():
+            for first in (0, 2):
+                pair = halves.pack(dtype, *totals[first : first + 2])
+                for odd in (0, 1):
+                    values[first + odd][rounded] = halves.unpack(dtype, pair, odd)
+        return values
+
     def _with_inputs(self, values: list[Expr]) -> Expr:
-        result = self.product.result
+        result = self.result
         for run, value in zip(self.inputs, values, strict=True):
             result = ex.replace_load(result, run.load, value)
         return result
