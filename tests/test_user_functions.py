@@ -1,12 +1,25 @@
 """Users' own products, scheduled and run."""
 
+import operator
+
 import pytest
 import torch
-from support import H100, both_devices, both_targets, guarded, kernel_on, planned, random_arguments
+from support import (
+    H100,
+    assert_builds,
+    both_devices,
+    both_targets,
+    guarded,
+    kernel_on,
+    planned,
+    random_arguments,
+)
+from tvm import tirx
 from user_functions import (
     PRODUCTS,
     dequantised,
     dequantised_with_residual,
+    gated_in_half,
     half_accumulator,
     scaled_activations,
 )
@@ -57,6 +70,26 @@ def test_q4_weights_can_be_unpacked_in_registers(product, m, target, device):
     config = case.candidates()[1]
     assert case.explain(config)["weights"] == "unpacked in registers"
     assert_right(kernel_on(device, func, target, config), func, meaning, 19, device)
+
+
+@both_devices
+@both_targets
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_an_epilogue_in_16_bits_rounds_where_it_says(dtype, target, device):
+    func = gated_in_half(20, 24, 64, dtype, lambda y, g: y / (g * g + tirx.const(1, dtype)))
+    x, w, gate, out = random_arguments(func, device=device)
+    x, w = (t.mul(32).round() / 16 for t in (x, w))  # so that the sums are exact in float32
+    guarded(kernel_on(device, func, target))(x, w, gate, out)
+    y = (x.double() @ w.double().T).to(x)
+    expected = y * y.sigmoid() / (gate * gate + 1)
+    # A GPU may fuse two 16-bit operations, and its sigmoid may round the other way.
+    error = 0 if device == "cpu" else 3 * torch.finfo(y.dtype).eps
+    torch.testing.assert_close(out, expected, rtol=error, atol=error / 99)
+
+
+@pytest.mark.parametrize("m", [128, 512, 2048])
+def test_swiglu_in_16_bits_neither_spills_nor_serialises(m):
+    assert_builds(planned(gated_in_half(m, 14336, 4096, "float16", operator.mul)))
 
 
 @both_devices

@@ -36,6 +36,12 @@ def bias_silu_residual(m, n, k):
     return func, lambda x, w, bias, residual: torch.nn.functional.silu(x @ w.T + bias) + residual
 
 
+def gated_in_half(m, n, k, dtype, gated):
+    x, w, gate = (te.placeholder(shape, dtype) for shape in ((m, k), (n, k), (m, n)))
+    y = _linear(x, w, dtype)
+    return te.create_prim_func([x, w, gate, gated(y * topi.sigmoid(y), gate)])
+
+
 def float32_output_with_logic(m, n, k):
     x, w = te.placeholder((_rows(m), k), "float16"), te.placeholder((n, k), "float16")
     y = _linear(x, w)

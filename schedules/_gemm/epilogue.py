@@ -4,23 +4,23 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import tvm_ffi
 from tvm import tirx
 from tvm.tirx import Buffer, Expr, Var
 
 from tirsched.schedules import _expr as ex
+from tirsched.schedules._gemm.half_math import in_float32, with_roundings_named
 from tirsched.schedules._gemm.problem import Gemm
 from tirsched.schedules._hardware import WARP
-from tirsched.schedules._product.description import Product, buffers_of
+from tirsched.schedules._product.description import buffers_of
 from tirsched.schedules._product.operands import Run, dense_along, run_along
 from tirsched.schedules._tiles import code, halves, launch, memory, outlet, tma
 from tirsched.schedules._tiles.copy import Window
 from tirsched.schedules._tiles.fragment import BAND, BLOCK, Fragment
 from tirsched.schedules._tiles.order import Tile, Tiling
 from tirsched.schedules._tiles.shared import SharedTile
-from tirsched.tir_kernels._arguments import HALF_DTYPES
 
 _Loaded = dict[tuple[int, int, int], list[Expr]]  # (input, half, block's column) to two values
+_SUMS_BESIDE_TWO_STRIPS = 128  # registers; with more, a residual's loads spill
 
 
 class Strip(NamedTuple):
@@ -41,19 +41,6 @@ def plainly_read(gemm: Gemm) -> list[Buffer]:
     return [*buffers_of(terms), *([] if gemm.counts is None else [gemm.counts])]
 
 
-def _with_roundings_named(product: Product) -> tuple[Expr, dict[str, Var]]:
-    """The result, with a variable wherever it goes on working with a sum rounded to 16 bits."""
-    rounded: dict[str, Var] = {}
-
-    def name(cast: tirx.Cast) -> Expr:
-        dtype = ex.dtype_of(cast)
-        if cast.same_as(product.result) or not cast.value.same_as(product.total):
-            return cast
-        return rounded.setdefault(dtype, Var("rounded", dtype)) if dtype in HALF_DTYPES else cast
-
-    return tvm_ffi.structural_map(product.result, (tirx.Cast, name)), rounded
-
-
 class Epilogue:
     def __init__(self, gemm: Gemm, tiling: Tiling, cta: launch.Cta, base: Expr, slots: int) -> None:
         self.gemm, self.tiling, self.cta = gemm, tiling, cta
@@ -67,7 +54,7 @@ class Epilogue:
         self.outlet = outlet.Outlet(cta, base, slots, self.layout is not None, self.transposed)
         self.maps = tma.StripMaps(cta, self.layout)
         self.inputs = self._paired_inputs()
-        self.result, self.rounded = _with_roundings_named(product)
+        self.result, self.rounded = with_roundings_named(in_float32(product.result), product.total)
 
     def _as_stored(self, row: Any, column: Any) -> tuple[Any, Any]:
         return (column, row) if self.transposed else (row, column)
@@ -105,13 +92,14 @@ class Epilogue:
             self.put(sums, tile, strip)
 
     def strips(self, sums: Fragment, tile: Tile) -> Iterator[Strip]:
-        places = strip_places(sums)
-        ahead = self._load_inputs(sums, tile, *places[0])
-        for (band, first, width), following in zip(places, [*places[1:], None], strict=True):
-            # The next strip's inputs are on their way while this one is stored.
-            loaded, ahead = ahead, self._load_inputs(sums, tile, *following) if following else {}
+        places, loaded = strip_places(sums), list[_Loaded]()
+        # The next strip's inputs are on their way while this one is stored, if there is room.
+        ahead = len(sums.registers) <= _SUMS_BESIDE_TWO_STRIPS
+        for at, (band, first, width) in enumerate(places):
+            due = places[len(loaded) : at + 1 + ahead]
+            loaded += [self._load_inputs(sums, tile, *place) for place in due]
             steps = range(first, first + width, BLOCK)
-            yield Strip(band, first, list(self._results(sums, tile, band, steps, loaded)))
+            yield Strip(band, first, list(self._results(sums, tile, band, steps, loaded[at])))
 
     def put(self, sums: Fragment, tile: Tile, strip: Strip) -> None:
         row = code.variable("strip_row", tile.row + sums.band_row(strip.band))

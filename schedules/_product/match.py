@@ -42,7 +42,8 @@ def match_product(func: tirx.PrimFunc) -> Product:
     require(both_vary or not depth.extents, "a factor is constant along the sum")
     spatial = {axis: e for axis, e in summed.spatial.items() if axis in extents}
     x, w, batch, rows, columns = _sort_axes(a, b, spatial)
-    require(columns.extents or not batch.extents, "it is a batch of dot products")
+    by_expert = any(ex.loads(load.indices) for load in ex.loads(w))
+    require(columns.extents or by_expert or not batch.extents, "it is a batch of dot products")
     w, exists = _clamp_gathers(w, batch)
     if exists is not None:
         result = ex.substitute(result, {total: tirx.Select(exists, total, ex.cast("float32", 0))})
