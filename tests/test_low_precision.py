@@ -56,6 +56,8 @@ def test_plain_algorithm(text):
         ),
         ("gemm_int4:m=150,n=136,k=192,group=64", Wgmma(64, 80, 1, 2, defer=1)),
         (f"gemm_int4:m=70,n=136,k=384,{FP8}", Wgmma(128, 64, 2, 2, 128, pieces=2, partials=2)),
+        (f"gemm_int4:m=200,n=72,k=2432,{FP8}", Wgmma(128, 144, 2, 2, 128, 2)),
+        (f"gemm_int4:m=65,n=264,k=2304,group=256,{FP8}", Wgmma(256, 96, 2, 4, 128, split=2)),
         (
             f"gemm_int4:m=9,n=264,k=512,group=256,{FP8},scale_dtype=float32",
             Wgmma(256, 16, 2, 2, 128),
@@ -63,7 +65,7 @@ def test_plain_algorithm(text):
         ("gemm_int4:m=70,n=136,k=224,group=32,dtype=bfloat16", Mma(64, 64, 64, 2, 2, 3)),
         (
             "gemm_int4:m=5,n=35,k=640,batch=2,scale_dtype=float32",
-            Mma(32, 16, 128, 2, 1, 3, split=2),
+            Mma(32, 32, 128, 2, 1, 3, split=2),
         ),
         ("gemm_int4:m=33,n=72,k=128,group=64", Mma(32, 32, 32, 2, 1, 4)),
         ("gemv_q4:m=70,n=136,k=224", Wgmma(128, 48, 2, 2, 64, 2)),
@@ -83,6 +85,18 @@ def test_a_few_rows_in_each_group(scales, device):
     *tensors, counts = subject.inputs()
     counts.copy_(torch.tensor([8, 0, 16, 32]))
     Checker(subject, [*tensors, counts]).check(guarded(kernel), rerun=device == "cuda")
+
+
+@both_devices
+@pytest.mark.parametrize("tokens", [16, 64])
+def test_zeros_that_dwarf_the_scales_on_activations_of_one_sign(tokens, device):
+    workload = parse_workload(f"gemm_int4:m={tokens},n=64,k=1280,{FP8},scale_dtype=float32")
+    subject = subject_for(workload, device)
+    x, x_scales, w, scale, zero = subject.inputs()
+    kernel = kernel_on(device, workload.func(), H100, Wgmma(64, tokens, 1, 2, 128))
+    for offset in (0, 100):
+        inputs = [x.float().abs().to(x.dtype), x_scales, w, scale, zero + offset * scale]
+        Checker(subject, inputs).check(guarded(kernel), rerun=device == "cuda")
 
 
 @pytest.mark.parametrize("text", ["gemm_fp8:m=64,n=64,k=128", f"gemm_int4:m=64,n=64,k=128,{FP8}"])

@@ -7,7 +7,7 @@ SCRIPT = """
 from support import A100, H100, check_on_gpu
 for target in (H100, A100):
     for text in {texts}:
-        if "fp8" not in text or target is H100:
+        if target is H100 or not ("fp8" in text or "float8" in text):
             check_on_gpu(text, target)
 """
 FAMILIES = {
@@ -29,7 +29,11 @@ FAMILIES = {
         "ssd_step:batch=2,heads=2,dim=40",
     ],
     "int4": ["gemm_int4:m=70,n=136,k=224,group=32", "gemm_int4:m=3,n=35,k=4096"],
-    "fp8": ["gemm_fp8:m=70,n=264,k=400", "grouped_gemm_fp8:groups=3,m=8,n=136,k=256"],
+    "fp8": [
+        "gemm_fp8:m=70,n=264,k=400",
+        "grouped_gemm_fp8:groups=3,m=8,n=136,k=256",
+        "gemm_int4:m=1000,n=2120,k=1152,dtype=float8_e4m3fn",
+    ],
     "grouped": ["grouped_gemm:groups=3,m=70,n=136,k=72", "gemm:m=33,n=35,k=37"],
 }
 

@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import signal
 import time
@@ -6,7 +7,8 @@ from contextlib import closing
 
 import pytest
 import tvm
-from support import H100, planned, source_of
+from support import H100, planned, relax_module, source_of
+from tvm import relax
 from tvm.s_tir import meta_schedule as ms
 
 import tirsched
@@ -92,23 +94,42 @@ class _Inspects(ms.builder.PyBuilder):
         ]
 
 
-def test_the_space_plugs_into_tune_tir(tmp_path):
-    func, space = tir_kernels.gemv(n=512, k=1024), schedules.space(H100, candidates=4)
-    options = {
+@pytest.fixture
+def without_a_gpu():
+    # MetaSchedule cannot set up its logging beside the nameless handlers that pytest adds.
+    logging.getLogger("tvm.s_tir.meta_schedule").propagate = True
+    return {
+        "space": schedules.space(H100, candidates=4),
+        "strategy": "replay-trace",
+        "cost_model": "random",
         "builder": _Inspects(),
         "runner": _CountsInsteadOfTiming(),
         "measure_callbacks": [ms.measure_callback.AddToDatabase()],
     }
-    database = ms.tune_tir(
-        func,
-        H100,
-        str(tmp_path),
-        3,
-        space=space,
-        strategy="replay-trace",
-        cost_model="random",
-        **options,
+
+
+def test_the_space_plugs_into_tune_relax(tmp_path, without_a_gpu):
+    mod = relax_module(
+        lambda x, w: relax.op.nn.softmax(relax.op.linear(x, w)),
+        ((1, 1024), "float16"),
+        ((512, 1024), "float16"),
     )
+    with H100:
+        fused = relax.get_pipeline("zero")(relax.transform.FuseTransposeMatmul()(mod))
+    database = ms.relax_integration.tune_relax(
+        fused, {}, H100, str(tmp_path), 4, 2, **without_a_gpu
+    )
+    assert f"from {tmp_path}" in str(tirsched.report(mod, H100, logs=tmp_path))
+    with H100, database:
+        replayed = relax.transform.MetaScheduleApplyDatabase()(fused)
+    executable = tvm.compile(replayed, H100, relax_pipeline=tirsched.pipeline(H100))
+    source = executable.mod.imports[0].imports[0].inspect_source("cuda")
+    assert "griddepcontrol" in source and "softmax_kernel" in source
+
+
+def test_the_space_plugs_into_tune_tir(tmp_path, without_a_gpu):
+    func = tir_kernels.gemv(n=512, k=1024)
+    database = ms.tune_tir(func, H100, str(tmp_path), 3, **without_a_gpu)
     assert len(database) == 3
     (choice,) = plan(func, H100, lookup_in(tmp_path)).choices
     assert choice.source.endswith("line 1") and choice.config in choice.branch.case.candidates()[:4]

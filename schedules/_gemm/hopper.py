@@ -6,6 +6,7 @@ from tvm import tirx
 from tvm.tirx import Expr
 
 from tirsched.schedules import _expr as ex
+from tirsched.schedules._gemm import zeros
 from tirsched.schedules._gemm.deferred import Deferred
 from tirsched.schedules._gemm.epilogue import Epilogue, plainly_read
 from tirsched.schedules._gemm.problem import Gemm, Problem, Wgmma
@@ -22,7 +23,8 @@ _CONSUMER_BARRIER = 1
 
 def shared_bytes(problem: Problem, config: Wgmma) -> int:
     outlets = config.warpgroups * 4 * _OUTLET_SLOTS * outlet.SLOT_BYTES
-    return config.stages * problem.stage_bytes(config) + outlets + ring.barrier_bytes(config.stages)
+    stages = config.stages * problem.stage_bytes(config) + ring.barrier_bytes(config.stages)
+    return stages + outlets + zeros.shared_bytes(problem, config)
 
 
 class Kernel:
@@ -66,6 +68,8 @@ class Kernel:
         self.cta, self.roles = cta, ring.Roles(cta)
         self.stages = cta.shared(config.stages * self.stage_bytes, shared.ALIGNMENT)
         self.outlets = cta.shared(warps * _OUTLET_SLOTS * outlet.SLOT_BYTES, shared.ALIGNMENT)
+        size = zeros.shared_bytes(self.problem, config)
+        self.for_zeros = cta.shared(size, shared.ALIGNMENT) if size else None
         self.x, self.w = self.problem.tiles(config, self.stages)
         x_layout, w_layout = self.gemm.layouts()
         self.x_load = tma.SharedLoad(cta, x_layout, self.x, config.cluster_columns)
@@ -126,7 +130,10 @@ class Kernel:
         epilogue = Epilogue(self.gemm, self.tiling, cta, slots, _OUTLET_SLOTS)
         sums = wgmma.accumulator(config.rows // config.warpgroups, config.columns, warp, cta.lane)
         ring_and_tiles = self.ring, self.ring.start(), self.x, self.w, self.stage_bytes
-        multiply = Steps(self.gemm, config, *ring_and_tiles, sums, warp // 4)
+        zero_term = None
+        if self.for_zeros is not None:
+            zero_term = zeros.Zeros(self.problem, config, self.for_zeros, warp, cta.lane)
+        multiply = Steps(self.gemm, config, *ring_and_tiles, sums, warp // 4, zero_term)
         deferred = Deferred(epilogue, sums) if config.defer and epilogue.wide else None
         with self.tiling.each(self.first, self.stride) as whole:
             tile, (first, steps) = self._own(whole), self._steps(whole)

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from tirsched.schedules._gemm import ampere, hopper
+from tirsched.schedules._gemm import ampere, hopper, zeros
 from tirsched.schedules._gemm.problem import Mma, Problem, Wgmma
 from tirsched.schedules._gemm.steps import UNPACKED_AT_ONCE
 from tirsched.schedules._hardware import MAX_THREAD_REGISTERS, Gpu, Occupancy, ceil_div, round_up
@@ -20,7 +20,8 @@ _MAX_STAGES = 12
 _SWITCHES = ("trim", "defer", "unpack")
 _L2_BYTES_PER_CYCLE = 48  # of one SM, while all are reading
 _SHARED_BYTES_PER_CYCLE = 128
-_UNPACKED_PER_CYCLE = 32  # int4 weights, at five instructions for each pair
+_UNPACKED_PER_CYCLE = 32  # int4 weights to 16 bits, at five instructions for each pair
+_NARROW_PRODUCT_CYCLES = 64  # a band of fp8 rows takes this long to read
 _CYCLES_PER_US = 1700
 _LATENCY_CYCLES = 1100  # of a load that misses L2
 
@@ -35,7 +36,8 @@ def registers(problem: Problem, config: Config) -> int:
     sums = bands * config.columns // 2
     if problem.dtype == FP8:
         partials = config.partials * config.columns // config.pieces // 2
-        return sums + partials + 32 + bands * (4 + 3 * scales)
+        unpacked = 4 + 16 * min(config.partials, bands) if scales else 0
+        return sums + partials + unpacked + 32 + 4 * (bands + zeros.token_bands(problem, config))
     unpacked = bands * (UNPACKED_AT_ONCE // 2 + scales) if scales else 0
     return unpacked + (sums * 3 // 2 + 40 if config.defer else sums + 56)
 
@@ -188,24 +190,39 @@ def _mma_tiles() -> Iterator[Mma]:
         yield Mma(rows * down, columns * across, depth * split, down, across, stages, split)
 
 
+def _zeros_cycles(problem: Problem, config: Wgmma, products: float) -> float:
+    if bands := zeros.token_bands(problem, config):
+        return bands * config.warpgroups * _NARROW_PRODUCT_CYCLES + products / zeros.PERIOD
+    return products if problem.int4_group else 0
+
+
+def _promotion_cycles(problem: Problem, config: Wgmma) -> float:
+    """Promoting a piece hides only behind another product."""
+    # A tile that may begin inside a block of scales selects between two, once for each grain.
+    grain = math.gcd(config.columns, FP8_BLOCK)
+    selects = 8 / grain if problem.block_scales and grain < min(config.columns, FP8_BLOCK) else 0
+    work = config.rows * config.columns / 64 * (1 + selects)
+    return work / (config.warpgroups * config.partials) ** 2
+
+
 def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
-    """The constants are fitted to H100 measurements, for rank rather than for absolute time."""
+    """For rank, not absolute time. The constants of 16-bit products are fitted to an H100."""
     use = occupancy(problem, m, config, gpu)
     rows, columns, depth = config.rows, config.columns, config.depth
     cores = 2 * rows * columns * depth / gpu.flops_per_cycle
     # Traffic counts 16-bit items. Rows past the edge are not fetched.
     left, right = (bits / 16 for bits in problem.bits)
     present_rows, cores = min(rows, _sides(problem, m)[0]) * left, cores * right
-    unpacking = rows * depth / _UNPACKED_PER_CYCLE if problem.int4_group else 0
+    unpacking = rows * depth * right / _UNPACKED_PER_CYCLE if problem.int4_group else 0
     steps = ceil_div(problem.k, depth)
     if isinstance(config, Wgmma):
         fetched = present_rows / config.cluster_columns + columns * right / config.cluster_rows
         read = rows // wgmma.ROWS * (wgmma.ROWS * left * config.pieces + columns * right)
         steps, in_turn, at_once = ceil_div(steps, config.split), use.waves, 1
         step_overhead = 90 * (config.warpgroups > 2) + unpacking / 4
-        if problem.dtype == FP8:  # promoting a piece hides only behind another product
-            cores *= 2 if problem.int4_group else 1
-            step_overhead += rows * columns / 64 / (config.warpgroups * config.partials) ** 2
+        if problem.dtype == FP8:
+            cores += _zeros_cycles(problem, config, cores)
+            step_overhead += _promotion_cycles(problem, config)
         finish = 300 + rows * columns / 48 / (use.waves if config.defer else 1)
         if config.split > 1:
             finish += 900 * config.split + rows * columns / 2

@@ -1,5 +1,7 @@
 """The scales of a tile's steps, and how they are applied: to the weights, or to partial sums."""
 
+import itertools
+import math
 from collections.abc import Callable
 
 from tvm import tirx
@@ -10,9 +12,9 @@ from tirsched.schedules._gemm.problem import Gemm
 from tirsched.schedules._hardware import ceil_div
 from tirsched.schedules._tiles import code, halves
 from tirsched.schedules._tiles.code import Value
-from tirsched.schedules._tiles.fragment import BLOCK, Fragment
+from tirsched.schedules._tiles.fragment import Fragment
 from tirsched.schedules._tiles.mma import Slice
-from tirsched.schedules._tiles.nibbles import NibbleReader
+from tirsched.schedules._tiles.nibbles import E4M3_UNIT, NibbleReader
 from tirsched.schedules._tiles.order import Tile
 from tirsched.schedules._tiles.shared import SharedTile
 from tirsched.tir_kernels._quantize import FP8_BLOCK
@@ -57,6 +59,7 @@ class BlockFactors:
         aligned = FP8_BLOCK % width == 0 or width % FP8_BLOCK == 0
         # A tile of another width may begin anywhere in a block, and so reach into one more.
         self._start = ex.i32(0) if aligned else code.kept(tile.column % FP8_BLOCK)
+        self._grain = math.gcd(width, FP8_BLOCK)  # of starts: columns this close share a select
         last, rows = ex.i32(product.columns.size) - 1, _real_rows(gemm, sums, tile)
         blocks = range(ceil_div(width, FP8_BLOCK) + (not aligned))
         columns = [code.kept(tirx.min(tile.column + FP8_BLOCK * at, last)) for at in blocks]
@@ -74,7 +77,7 @@ class BlockFactors:
         self._products = [[code.variable("factor", r * c) for c in columns] for r in rows]
 
     def factor(self, line: int, column: int) -> Expr:
-        block, within = divmod(column // BLOCK * BLOCK, FP8_BLOCK)
+        block, within = divmod(column // self._grain * self._grain, FP8_BLOCK)
         own = self._products[line][block : block + 2]
         return code.select(self._start >= FP8_BLOCK - within if within else False, own[-1], own[0])
 
@@ -93,18 +96,27 @@ class Int4Weights:
         depth: int,
         within: Value = 0,
     ) -> None:
-        int4, product = gemm.int4, gemm.product
+        int4 = gemm.int4
         assert int4 is not None
         self.dtype, self._sums, self._int4 = gemm.dtype, sums, int4
         self.nibbles = NibbleReader(packed, sums.lane, sums.first_row, within)
-        rows = _real_rows(gemm, sums, tile)
+        self._product, self._b, self._rows = gemm.product, tile.b, _real_rows(gemm, sums, tile)
 
         def loads(k: Expr) -> list[Expr]:
-            depths = (tirx.min(k + at, product.k - 1) for at in range(0, depth, int4.group))
-            terms = ((t, r, d) for d in depths for r in rows for t in int4.terms)
-            return [product.at(term, tile.b, i=row, k=at) for term, row, at in terms]
+            places = itertools.product(range(0, depth, int4.group), range(len(self._rows)))
+            return [term for at, line in places for term in self._terms_at(line, k + at)]
 
         self._ahead = Lookahead(gemm, loads, first + within, stride)
+
+    def _terms_at(self, line: int, depth: Expr) -> list[Expr]:
+        row, depth = self._rows[line], tirx.min(depth, self._product.k - 1)
+        return [self._product.at(term, self._b, i=row, k=depth) for term in self._int4.terms]
+
+    def e4m3_terms(self, line: int, depth: Expr | None = None) -> tuple[Expr, Expr]:
+        """The scale and zero of `as_e4m3`'s values: this step's, or those loaded at `depth`."""
+        stored = self.scale_and_zero(line) if depth is None else self._terms_at(line, depth)
+        scale, zero = (ex.cast("float32", term) for term in stored)
+        return code.variable("scale", scale / E4M3_UNIT), code.variable("zero", zero - 8 * scale)
 
     def advance(self) -> None:
         self._ahead.advance(prefetch=True)

@@ -1,16 +1,18 @@
 """A warpgroup's steps along the sum on Hopper: plain, with weights to unpack, or in fp8."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tvm import tirx
 from tvm.tirx import Expr
 
-from tirsched.schedules import _expr as ex
 from tirsched.schedules._gemm.deferred import Deferred
 from tirsched.schedules._gemm.problem import Gemm, Wgmma
 from tirsched.schedules._gemm.scales import BlockFactors, Int4Weights
+from tirsched.schedules._gemm.zeros import PERIOD, Zeros
 from tirsched.schedules._tiles import code, wgmma
 from tirsched.schedules._tiles.fragment import Fragment, Operand, empty_operand
 from tirsched.schedules._tiles.nibbles import E4M3_ONES
@@ -23,10 +25,13 @@ UNPACKED_AT_ONCE = 32  # of depth
 
 
 class _Term(NamedTuple):
-    """A product that is added to one band, times `factor(half, column)`."""
+    """A product that is added to one band, times `factor(half, column)`.
+
+    `left(band)` is called as late as possible, since an operand takes registers.
+    """
 
     band: int
-    left: SharedTile | Operand
+    left: Callable[[int], SharedTile | Operand]
     factor: Callable[[int, int], Expr | float]
 
 
@@ -41,6 +46,7 @@ class Steps:
     stage_bytes: int
     sums: Fragment
     warpgroup: Expr
+    zeros: Zeros | None
 
     def run(self, tile: Tile, first: Expr, count: Expr, deferred: Deferred | None) -> None:
         if self.gemm.dtype == FP8:
@@ -103,11 +109,13 @@ class Steps:
         factors = BlockFactors(self.gemm, sums, tile, first) if self.gemm.scales else None
         partials = [Fragment.empty(1, width, sums.lane, 0) for _ in range(config.partials)]
         sums.fill(0.0)
-        with code.loop(count, "step", unroll=False):
+        with code.loop(count, "step", unroll=False) as step:
             if scaled := weights or factors:
                 scaled.advance()
             self.ring.await_full(self.at)
             offset = self.at.slot * self.stage_bytes
+            if self.zeros:
+                self.zeros.start_sums(self.w.moved(offset), step)
             terms = (
                 self._int4_terms(weights, offset) if weights else self._fp8_terms(factors, offset)
             )
@@ -116,14 +124,9 @@ class Steps:
             for done, (term, column) in enumerate(jobs):
                 # With two partial sums, one is added while the next is computed.
                 while started < min(done + len(partials), len(jobs)):
-                    right = self.w.moved(offset).row_range(jobs[started][1], width)
-                    wgmma.multiply(
-                        FP8,
-                        partials[started % len(partials)],
-                        jobs[started][0].left,
-                        right,
-                        accumulate=False,
-                    )
+                    (due, at), into = jobs[started], partials[started % len(partials)]
+                    right = self.w.moved(offset).row_range(at, width)
+                    wgmma.multiply(FP8, into, due.left(due.band), right, accumulate=False)
                     started += 1
                 partial = partials[done % len(partials)]
                 wgmma.wait(started - done - 1, partial)
@@ -131,6 +134,9 @@ class Steps:
                     self.ring.release(self.at.slot)
                 self._add(term, column, partial)
             self.at.advance()
+            if weights and self.zeros:
+                with code.when(tirx.any(step % PERIOD == PERIOD - 1, step == count - 1)):
+                    self.zeros.add(sums, weights, first + step // PERIOD * PERIOD * config.depth)
 
     def _add(self, term: _Term, column: int, partial: Fragment) -> None:
         band = dataclasses.replace(self.sums, bands=[self.sums.bands[term.band]])
@@ -143,8 +149,10 @@ class Steps:
         totals.pin()
 
     def _fp8_terms(self, factors: BlockFactors | None, offset: Expr) -> list[_Term]:
+        def left(band: int) -> SharedTile:
+            return self._own_rows.moved(offset).row_range(band * wgmma.ROWS, wgmma.ROWS)
+
         def term(band: int) -> _Term:
-            left = self._own_rows.moved(offset).row_range(band * wgmma.ROWS, wgmma.ROWS)
             return _Term(
                 band, left, lambda half, at: factors.factor(2 * band + half, at) if factors else 1.0
             )
@@ -155,18 +163,16 @@ class Steps:
         """e4m3 holds a nibble exactly but not a weight, so scales and zeros come afterwards."""
         steps = range(self.config.depth // 32)
 
-        def term(band: int, left: Operand, which: int) -> _Term:
-            own = [
-                code.variable(
-                    "factor", ex.cast("float32", weights.scale_and_zero(2 * band + half)[which])
-                )
-                for half in (0, 1)
-            ]
-            return _Term(band, left, lambda half, _: own[half])
+        @functools.cache
+        def levels(band: int) -> Operand:
+            return [[weights.nibbles.as_e4m3(offset, band * wgmma.ROWS, step) for step in steps]]
 
-        ones = empty_operand(1, 16, fill=E4M3_ONES)[0] * len(steps)
-        terms = []
-        for band in range(len(self.sums.bands)):
-            levels = [weights.nibbles.as_e4m3(offset, band * wgmma.ROWS, step) for step in steps]
-            terms += [term(band, [levels], 0), term(band, [ones], 1)]
-        return terms
+        def ones(_: int) -> Operand:
+            return [empty_operand(1, 16, fill=E4M3_ONES)[0] * len(steps)]
+
+        def term(band: int, which: int) -> _Term:
+            own = [weights.e4m3_terms(2 * band + half)[which] for half in (0, 1)]
+            return _Term(band, (levels, ones)[which], lambda half, _: own[half])
+
+        parts = (0,) if self.zeros else (0, 1)
+        return [term(band, which) for band in range(len(self.sums.bands)) for which in parts]

@@ -3,18 +3,18 @@
 The nibbles lie in the order of the sum, the lower of a byte first, so nothing needs repacking.
 """
 
+import itertools
+
 from tvm.tirx import Expr
 
 from tirsched.schedules._expr import u32
 from tirsched.schedules._tiles import code, halves, memory
 from tirsched.schedules._tiles.code import Value
-from tirsched.schedules._tiles.shared import SharedTile
+from tirsched.schedules._tiles.shared import Cursor, SharedTile
 
 PER_ITEM = 4  # nibbles in one of a shared tile's 16-bit items
 _AND_XOR = 0x6A  # lop3's truth table for (a & b) ^ c
-# The e4m3 bytes of 0 to 7, and of -8 to -1.
-_POSITIVE, _NEGATIVE = (0x44403800, 0x4E4C4A48), (0xCACCCED0, 0xB8C0C4C8)
-E4M3_ONES = 0x38383838
+E4M3_ONES, E4M3_UNIT = 0x38383838, 2.0**-9
 
 
 class NibbleReader:
@@ -26,10 +26,10 @@ class NibbleReader:
         self._cursor = tile.cursor(first_row + lane // 4, first_depth // PER_ITEM)
         self._place = lane % 4
 
-    def _words(self, offset: Value, row: int, depth: int, count: int) -> list[list[Expr]]:
+    def _words(self, offset: Value, row: int, depth: int) -> list[list[Expr]]:
         cursor = self._cursor.moved(offset)
         addresses = (cursor.address(row + down, depth // PER_ITEM) for down in (0, 8))
-        return [memory.load_shared(address, count) for address in addresses]
+        return [memory.load_shared(address, 2) for address in addresses]
 
     def as_halves(
         self, dtype: str, offset: Value, row: int, step: int, excess: int | None = None
@@ -40,7 +40,7 @@ class NibbleReader:
         which adds 8.
         """
         flip, excess = (8, 8) if excess is None else (0, excess)
-        power, rows = halves.NIBBLE_POWER[dtype], self._words(offset, row, 16 * step, 2)
+        power, rows = halves.NIBBLE_POWER[dtype], self._words(offset, row, 16 * step)
         own_byte = self._place * 0x101 + 0x400  # of the word, and of the word shifted by a nibble
         levels = []
         for word in (words[at] for at in (0, 1) for words in rows):
@@ -52,15 +52,13 @@ class NibbleReader:
         return levels
 
     def as_e4m3(self, offset: Value, row: int, step: int) -> list[Expr]:
-        """32 of depth. Four nibbles at a time select their bytes from the two tables."""
-        rows, levels = self._words(offset, row, 32 * step, 4), []
-        for low, high in (words[at : at + 2] for at in (0, 2) for words in rows):
-            four = halves.permute(low, high, self._place * 0x22 + 0x10)
-            both = [
-                halves.permute(u32(first), u32(last), four & u32(0x7777))
-                for first, last in (_POSITIVE, _NEGATIVE)
-            ]
-            levels.append(
-                halves.permute(both[0], both[1], four >> u32(1) & u32(0x4444) | u32(0x3210))
-            )
+        """32 of depth: `(nibble + 8) * E4M3_UNIT`, as e4m3's first 16 codes are evenly spaced."""
+        own_word = self._cursor.offset + self._place // 2 * 4
+        cursor, levels = Cursor(self._cursor.tile.moved(offset), own_word), []
+        own_bytes = self._place % 2 * 0x2222 + 0x5140  # of the word and the shifted word, in turn
+        for depth, down in itertools.product((32 * step, 32 * step + 16), (0, 8)):
+            (word,) = memory.load_shared(cursor.address(row + down, depth // PER_ITEM), 1)
+            spread = halves.permute(word, word >> u32(4), own_bytes)
+            masks = u32(0x0F0F0F0F), u32(0x08080808)
+            levels.append(code.computed("lop3.b32", "uint32", spread, *masks, _AND_XOR))
         return levels
