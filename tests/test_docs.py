@@ -59,7 +59,8 @@ def test_links(page):
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         assert (page.parent / path).exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.M)
+            linked = page.parent / path if path else page
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
