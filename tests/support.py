@@ -9,6 +9,7 @@ import tempfile
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -213,7 +214,10 @@ def _environment():
 def started(*arguments):
     """A Python process in a group of its own, as a shell would start it."""
     command = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(command, env=_environment(), start_new_session=True) as process:
+    # A test run in the background ignores Ctrl-C, and so would its children.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    options = {"env": _environment(), "start_new_session": True, "preexec_fn": heed}
+    with subprocess.Popen(command, **options) as process:
         try:
             yield process
         finally:

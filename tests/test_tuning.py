@@ -2,7 +2,9 @@ import json
 import logging
 import os
 import signal
+import sys
 import time
+import types
 from contextlib import closing
 
 import pytest
@@ -95,7 +97,10 @@ class _Inspects(ms.builder.PyBuilder):
 
 
 @pytest.fixture
-def without_a_gpu():
+def without_a_gpu(monkeypatch):
+    # Our space uses none of the stock intrinsics, whose import takes minutes in a full test run.
+    intrinsics = types.ModuleType("tvm.s_tir.tensor_intrin")
+    monkeypatch.setitem(sys.modules, intrinsics.__name__, intrinsics)
     # MetaSchedule cannot set up its logging beside the nameless handlers that pytest adds.
     logging.getLogger("tvm.s_tir.meta_schedule").propagate = True
     return {
