@@ -9,11 +9,14 @@ from tirsched._targets import present_gpu
 tirsched.use_pip_cuda()
 
 
-def pytest_collection_modifyitems(items):
-    if present_gpu() is None:
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, and none was found"))
+def pytest_collection_modifyitems(config, items):
+    reasons = {} if present_gpu() else {"gpu": "needs a CUDA GPU, and none was found"}
+    if reasons and "slow" not in config.option.markexpr:
+        reasons["slow"] = "too slow for CI; `pytest -m slow` runs it"
+    for item in items:
+        for marker, reason in reasons.items():
+            if item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture(autouse=True, scope="session")

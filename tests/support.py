@@ -31,6 +31,9 @@ from tirsched.schedules._rule import no_logs
 ROOT = Path(__file__).parents[1]
 H100, A100 = target_for("h100"), target_for("a100")
 both_targets = pytest.mark.parametrize("target", [H100, A100], ids=["h100", "a100"])
+slow_for_a100 = pytest.mark.parametrize(
+    "target", [H100, pytest.param(A100, marks=pytest.mark.slow)], ids=["h100", "a100"]
+)
 both_devices = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 )

@@ -87,7 +87,8 @@ def test_each_feature_on_ragged_edges(text, config, device):
 @both_devices
 @each_form
 @pytest.mark.parametrize(
-    "axes, kv_len", [("11qk", 528), ("bhqk", 515), ("1g1k", 520), ("b1q1", 70)]
+    "axes, kv_len",
+    [("11qk", 528), ("bhqk", 515), pytest.param("1g1k", 520, marks=pytest.mark.slow), ("b1q1", 70)],
 )
 def test_a_mask_with_empty_full_and_partial_tiles(axes, kv_len, config, device):
     q_len = 3 if config is SPLIT else 140

@@ -7,7 +7,16 @@ import pytest
 import torch
 import tvm
 import tvm_ffi
-from support import A100, H100, assert_builds, both_targets, cpu_kernel, kernel_on, planned
+from support import (
+    A100,
+    H100,
+    assert_builds,
+    both_targets,
+    cpu_kernel,
+    kernel_on,
+    planned,
+    slow_for_a100,
+)
 from tvm import relax
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache, RopeMode, TIRPagedKVCache
@@ -96,7 +105,7 @@ def test_plain_functions(rope):
     assert_like_stock(conversation(executable, tvm.cpu()), rope)
 
 
-@both_targets
+@slow_for_a100
 def test_emulated_schedules(target):
     """The cache lives on the CPU, and calls back into the emulator."""
     mod, called = module(LLVM).clone(), set()

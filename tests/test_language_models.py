@@ -10,7 +10,7 @@ import tokenizers
 import torch
 import transformers
 import tvm
-from support import ROOT, both_devices, both_targets, run_python
+from support import ROOT, both_devices, run_python, slow_for_a100
 
 import tirsched
 from tirsched import tir_kernels
@@ -99,7 +99,7 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers():
         model.logits(prompt * 10)
 
 
-@both_targets
+@slow_for_a100
 @pytest.mark.parametrize("name", ["llama", "mamba2"])
 def test_the_models_build_on_our_rules(name, target):
     model = MODELS[name][1](target)
@@ -161,6 +161,7 @@ def test_generate_continues_a_text_from_a_folder(tmp_path):
 @pytest.mark.parametrize(
     "name, phases", [("llama", ["prefill", "decode"]), ("mamba2", ["prefill"])]
 )
+@pytest.mark.slow
 def test_the_benchmark_checks_and_times_each_phase(name, phases, monkeypatch):
     monkeypatch.setattr(benchmark, "ROUNDS", 1)
     measured = benchmark.measure(name, MODELS[name][0], target_on("cpu"), 20)

@@ -82,6 +82,7 @@ def test_a_killed_server_costs_no_trial(farm, tmp_path):
     assert len(read_records(tmp_path)) == 4
 
 
+@pytest.mark.slow
 def test_a_server_outlives_its_tuner_and_the_last_one_ends_the_run(farm, tmp_path):
     journal, server = tmp_path / "journal", farm.fake(tmp_path / "journal", 2)
     farm.wait_for_free(1)
@@ -102,6 +103,7 @@ def test_a_server_outlives_its_tuner_and_the_last_one_ends_the_run(farm, tmp_pat
     assert len(read_records(tmp_path)) == 2
 
 
+@pytest.mark.slow
 def test_servers_that_cannot_be_compared_are_refused(farm, tmp_path):
     with pytest.raises(RuntimeError, match="no server is free under 'tirsched'"):
         farm.tune(tmp_path, 1)

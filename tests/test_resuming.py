@@ -29,7 +29,11 @@ def assert_resumes(logs, kept, trials):
     assert len(ms.database.JSONDatabase(work_dir=str(logs))) == trials
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+@pytest.mark.parametrize(
+    "how",
+    [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL],
+    ids=["ctrl-c", "kill"],
+)
 def test_after_a_signal(tmp_path, how):
     logs, journal = tmp_path / "logs", tmp_path / "journal"
     with started(fake_gpu.__file__, "tune", logs, 4, journal, 3) as tuner:

@@ -17,6 +17,7 @@ from emulator.machine import (
     Memory,
     Pointer,
     Warp,
+    each_lane,
     run_grid,
 )
 
@@ -104,11 +105,13 @@ class Compiler:
     def _TensorLoad(self, node):
         key, dtype, index = hash(node.source), _dtype(node), self.expression(node.indices[0])
         if node.source.scope() == "local":
+            if isinstance(node.indices[0], tvm.tirx.IntImm):
+                return lambda warp: warp.values[key][index(warp)].copy()
             return lambda warp: warp.values[key][index(warp), LANES]
 
         def load(warp):
             result = np.zeros(32, dtype)
-            offsets = np.broadcast_to(index(warp), 32)[warp.mask].astype(np.int64) * dtype.itemsize
+            offsets = each_lane(index(warp))[warp.mask].astype(np.int64) * dtype.itemsize
             result[warp.mask] = warp.values[key].read(offsets, dtype)[:, 0]
             return result
 
@@ -124,7 +127,7 @@ class Compiler:
                 _dtype(load).itemsize,
             )
             return lambda warp: Pointer(
-                warp.values[key], np.broadcast_to(index(warp), 32).astype(np.int64) * size
+                warp.values[key], each_lane(index(warp)).astype(np.int64) * size
             )
         if name in ("func_call", "tvm_stack_alloca"):
             return lambda warp: {}
@@ -198,7 +201,7 @@ class Compiler:
             at, values = index(warp), value(warp)
             if local and not np.ndim(at):
                 return np.copyto(warp.values[key][at], values, where=warp.mask)
-            at, values = (np.broadcast_to(v, 32)[warp.mask] for v in (at, values))
+            at, values = (each_lane(v)[warp.mask] for v in (at, values))
             if local:
                 warp.values[key][at, LANES[warp.mask]] = values
             else:

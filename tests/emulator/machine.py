@@ -11,6 +11,11 @@ POISON = 0xFF  # NaN in every float type
 SHARED_START, PEER_STRIDE = 1024, 1 << 24
 
 
+def each_lane(value):
+    """Several times as fast as `np.broadcast_to`."""
+    return value if np.shape(value) == (32,) else np.full(32, value)
+
+
 class Memory:
     def __init__(self, data):
         self.data = data

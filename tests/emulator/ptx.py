@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emulator.machine import LANES, PEER_STRIDE, SHARED_START, MemoryBarrier
+from emulator.machine import LANES, PEER_STRIDE, SHARED_START, MemoryBarrier, each_lane
 
 _NO_EFFECT = (
     "fence",
@@ -72,7 +72,7 @@ class Instruction:
 
     def get(self, index):
         value = self.operands[index].value(self.warp)
-        return np.broadcast_to(value, 32) if isinstance(value, np.ndarray | np.generic) else value
+        return each_lane(value) if isinstance(value, np.ndarray | np.generic) else value
 
     def one(self, index):
         (value,) = set(self.get(index)[self.warp.mask].tolist())
@@ -80,7 +80,7 @@ class Instruction:
 
     def put(self, index, values):
         place = self.operands[index].place(self.warp)
-        place[self.warp.mask] = np.broadcast_to(values, 32).view(place.dtype)[self.warp.mask]
+        np.copyto(place, each_lane(values).view(place.dtype), where=self.warp.mask)
 
     def whole_warp(self):
         assert self.warp.mask.all(), "a warp-wide instruction ran diverged"
@@ -316,8 +316,9 @@ class Instruction:
         return np.block([[blocks[0], blocks[2]], [blocks[1], blocks[3]]])
 
     def _accumulate(self, places, product, keep=True):
-        for index, place in enumerate(places):
-            term = product[_ROW + index // 2 % 2 * 8, _COLUMN + index // 4 * 8 + index % 2]
+        index = np.arange(len(places))[:, None]
+        terms = product[_ROW + index // 2 % 2 * 8, _COLUMN + index // 4 * 8 + index % 2]
+        for place, term in zip(places, terms, strict=True):
             place[:] = place + term if keep else term
 
     def mma(self):
