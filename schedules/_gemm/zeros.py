@@ -24,7 +24,7 @@ _BARRIER = 2
 
 
 def token_bands(problem: Problem, config: Wgmma) -> int:
-    """That each warpgroup sums. None for under one band of tokens, where ones cost little."""
+    """That each warpgroup sums; 0 if they would pass the tile, which then multiplies by ones."""
     if not problem.int4_group or problem.dtype != FP8 or config.columns < wgmma.ROWS:
         return 0
     bands = ceil_div(config.columns, wgmma.ROWS * config.warpgroups)
