@@ -100,6 +100,15 @@ def is_conditional(root: Any) -> bool:
     return any(call.op.same_as(_IF_THEN_ELSE) for call in find(root, tvm.ir.Call))
 
 
+def branch_parts(node: Expr) -> list[Expr]:
+    """The condition and both values of a select or an `if_then_else`; none for another node."""
+    if isinstance(node, tirx.Select):
+        return [node.condition, node.true_value, node.false_value]
+    return (
+        list(node.args) if isinstance(node, tvm.ir.Call) and node.op.same_as(_IF_THEN_ELSE) else []
+    )
+
+
 def all_of(conditions: Iterable[Expr | bool]) -> Expr:
     result = tirx.const(True, "bool")
     for condition in conditions:

@@ -41,6 +41,7 @@ class Case(ABC, Generic[ConfigT]):
     """One kernel of a matched function, for one range of its symbolic length."""
 
     config_types: ClassVar[Sequence[type]]
+    tunable: ClassVar[bool] = True
     problem: Any  # a frozen description, which logs are looked up by
     gpu: Gpu
 

@@ -27,7 +27,7 @@ def test_a_saved_module_is_tuned_and_its_report_names_the_log(tmp_path, capsys):
     assert name.endswith(" as gemv:n=96,k=64") and gpu.workloads == ["gemv:n=96,k=64"] * 2
     assert main(["show", str(saved), "--logs", str(logs)]) == 0
     report = capsys.readouterr().out
-    assert f"from {logs}" in report and "softmax: stock Dlight" in report
+    assert f"from {logs}" in report and "softmax: tirsched RowWise" in report
 
 
 def test_a_symbolic_function_is_tuned_at_the_sizes_that_it_branches_on():

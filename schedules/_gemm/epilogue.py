@@ -8,8 +8,8 @@ from tvm import tirx
 from tvm.tirx import Buffer, Expr, Var
 
 from tirsched.schedules import _expr as ex
-from tirsched.schedules._gemm.half_math import in_float32, with_roundings_named
 from tirsched.schedules._gemm.problem import Gemm
+from tirsched.schedules._half_math import in_float32, with_roundings_named
 from tirsched.schedules._hardware import WARP
 from tirsched.schedules._product.description import buffers_of
 from tirsched.schedules._product.operands import Run, dense_along, run_along

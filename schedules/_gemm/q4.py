@@ -28,12 +28,11 @@ class Q4Case(GemmCase):
         return self.unpacked if in_registers else GemmCase(self.gemm, self.m, self.gpu)
 
     def candidates(self) -> list[Config]:
-        """The default is the form that GPUs have checked. The tuner checks the others itself."""
-        unpacking = [
+        """All unpack in registers. The slower form is only ever chosen by a stored record."""
+        return [
             dataclasses.replace(config, unpack=1) if isinstance(config, Mma) else config
             for config in self.unpacked.candidates()
         ]
-        return super().candidates()[:1] + unpacking
 
     def fits(self, config: Config) -> bool:
         return self._case(config).fits(config)

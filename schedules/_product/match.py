@@ -7,9 +7,8 @@ from tvm.tirx import Buffer, Expr, Var
 
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._product.description import Axes, Product, buffers_of
-from tirsched.schedules._product.stages import Stage, read_stages, require
+from tirsched.schedules._product.stages import FLOATS, Stage, inlined, read_stages, require
 
-_FLOATS = ("float16", "bfloat16", "float32")
 _FEW_ROWS = 8
 
 
@@ -26,7 +25,7 @@ def match_product(func: tirx.PrimFunc) -> Product:
     require(not summed.private_to, "the sum is private to an outer block")
 
     total = Var("total", "float32")
-    values = _inlined(stages)
+    values = inlined(stages)
     result, out_index = _epilogue(summed, output, values[output.buffer], total)
     extents = summed.spatial | summed.reduce
     units = {axis: ex.i64(0) for axis, extent in extents.items() if ex.static(extent) == 1}
@@ -51,39 +50,12 @@ def match_product(func: tirx.PrimFunc) -> Product:
     return Product(func, batch, rows, columns, depth, x, w, total, result, output.buffer, out_index)
 
 
-def _inlined(stages: list[Stage]) -> dict[Buffer, Expr]:
-    """Each stage's value, with every earlier element-wise stage substituted in."""
-    values: dict[Buffer, Expr] = {}
-    earlier: dict[Buffer, Stage] = {}
-
-    def inline(load: ir.TensorLoad) -> Expr:
-        source = earlier.get(load.source)
-        if source is None:
-            return load
-        return ex.substitute(values[source.buffer], source.at(load.indices))
-
-    for position, stage in enumerate(stages):
-        later = {other.buffer for other in stages[position + 1 :]}
-        require(later.isdisjoint(buffers_of(stage.value)), "a buffer is read before it is written")
-        values[stage.buffer] = tvm_ffi.structural_map(stage.value, (ir.TensorLoad, inline))
-        if not stage.reduce:
-            earlier[stage.buffer] = stage
-    return values
-
-
 def _factors(summed: Stage, update: Expr) -> tuple[Expr, Expr]:
-    def is_accumulator(expr: Expr) -> bool:
-        return (
-            isinstance(expr, ir.TensorLoad)
-            and expr.source.same_as(summed.buffer)
-            and ex.same([ex.simplify(ex.widened(at)) for at in expr.indices], list(summed.index))
-        )
-
-    require(ex.dtype_of(update) in _FLOATS, "the sum is not float16, bfloat16 or float32")
+    require(ex.dtype_of(update) in FLOATS, "the sum is not float16, bfloat16 or float32")
     start = ex.simplify(summed.init)
     require(isinstance(start, tirx.FloatImm) and start.value == 0, "the sum does not start at 0")
     require(isinstance(update, tirx.Add), "the reduction is not a sum")
-    terms = [side for side in (update.a, update.b) if not is_accumulator(side)]
+    terms = [side for side in (update.a, update.b) if not summed.is_accumulator(side)]
     require(len(terms) == 1, "the reduction is not a sum")
     term = ex.without_widening(terms[0])
     require(isinstance(term, tirx.Mul), "the sum is not of products")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.tirx import Buffer, Expr, Stmt, Var
 
@@ -17,6 +18,10 @@ from tirsched.schedules._expr import (
     substitute,
     widened,
 )
+from tirsched.schedules._product.description import buffers_of
+
+FLOATS = ("float16", "bfloat16", "float32")
+_MOST_NODES = 20000
 
 
 class Declined(Exception):
@@ -46,6 +51,13 @@ class Stage:
         pairs = zip(self.index, index, strict=True)
         return {axis: widened(value) for axis, value in pairs if isinstance(axis, Var)}
 
+    def is_accumulator(self, expr: Expr) -> bool:
+        return (
+            isinstance(expr, ir.TensorLoad)
+            and expr.source.same_as(self.buffer)
+            and same([simplify(widened(at)) for at in expr.indices], list(self.index))
+        )
+
 
 def read_stages(func: tirx.PrimFunc) -> list[Stage]:
     require(isinstance(func.body, s_tir.SBlockRealize), "it has no root block")
@@ -54,6 +66,28 @@ def read_stages(func: tirx.PrimFunc) -> list[Stage]:
     buffers = [stage.buffer for stage in reader.stages]
     require(len(set(buffers)) == len(buffers), "a buffer is written twice")
     return reader.stages
+
+
+def inlined(stages: list[Stage]) -> dict[Buffer, Expr]:
+    """Each stage's value, with every earlier element-wise stage substituted in."""
+    values: dict[Buffer, Expr] = {}
+    earlier: dict[Buffer, Stage] = {}
+
+    def inline(load: ir.TensorLoad) -> Expr:
+        source = earlier.get(load.source)
+        if source is None:
+            return load
+        return substitute(values[source.buffer], source.at(load.indices))
+
+    for position, stage in enumerate(stages):
+        later = {other.buffer for other in stages[position + 1 :]}
+        require(later.isdisjoint(buffers_of(stage.value)), "a buffer is read before it is written")
+        values[stage.buffer] = tvm_ffi.structural_map(stage.value, (ir.TensorLoad, inline))
+        # A chain of stages that each use their input twice doubles with every one.
+        require(len(find(values[stage.buffer], Expr)) <= _MOST_NODES, "its arithmetic is too long")
+        if not stage.reduce:
+            earlier[stage.buffer] = stage
+    return values
 
 
 class _Reader:

@@ -46,7 +46,8 @@ _BINARY = {
 _FUNCTIONS = {
     "exp": np.exp, "exp2": np.exp2, "log": np.log, "log2": np.log2, "log1p": np.log1p,
     "tanh": np.tanh, "sigmoid": lambda x: 1 / (1 + np.exp(-x)), "fabs": np.abs,
-    "likely": lambda x: x,
+    "likely": lambda x: x, "rsqrt": lambda x: x**-0.5, "cos": np.cos, "sin": np.sin,
+    "pow": np.power,
 }  # fmt: skip
 
 
@@ -162,7 +163,7 @@ class Compiler:
 
             return branch
         function, dtype = _FUNCTIONS[name], _dtype(node)
-        return lambda warp: function(first(warp).astype(np.float64)).astype(dtype)
+        return lambda warp: function(*(a(warp).astype(np.float64) for a in arguments)).astype(dtype)
 
     def _Evaluate(self, node):
         call = node.value

@@ -71,6 +71,8 @@ def _tasks_in(name: str, func: tirx.PrimFunc, target: Target) -> Iterator[Task]:
         return
     seen = set()
     for case in (choice.branch.case for choice in choose(rules_with(), func, target)):
+        if not case.tunable:
+            continue
         try:
             workload = stand_in(func, case)
             measured = _case_of(workload, target)

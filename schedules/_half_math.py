@@ -1,4 +1,4 @@
-"""Rewrites an epilogue's 16-bit arithmetic into forms that cost a tensor-core kernel less."""
+"""Rewrites 16-bit arithmetic into forms that cost a kernel less."""
 
 import tvm_ffi
 from tvm import ir, tirx

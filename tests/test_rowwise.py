@@ -1,0 +1,175 @@
+"""The row-wise rule: norms, element-wise work, and the paged cache's rotation and append."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    A100,
+    H100,
+    assert_builds,
+    both_devices,
+    both_targets,
+    guarded,
+    kernel_on,
+    planned,
+    random_arguments,
+)
+from tvm import relax, te, tirx, topi
+from tvm.relax.frontend.nn.llm import _page_kernels, position_embedding
+from user_functions import legalized
+
+from tirsched._measure.subject import allowed_error, largest_error
+from tirsched.schedules._rowwise.rule import RowWise
+from tirsched.schedules._rule import choose
+
+nn, ROWS = relax.op.nn, tirx.Var("rows", "int64")
+
+
+def computed(element, shape, *shapes, dtype="float16"):
+    inputs = [te.placeholder(one, dtype) for one in shapes]
+    return te.create_prim_func([*inputs, te.compute(shape, lambda i, j: element(i, j, *inputs))])
+
+
+def rms_norm(width, dtype):
+    func = legalized(lambda x, w: nn.rms_norm(x, w, -1), (ROWS, width), (width,), dtype=dtype)
+    return func, lambda x, w: F.rms_norm(x, [width], w, 1e-5)
+
+
+def layer_norm(width, dtype):
+    dtype = dtype.removeprefix("b")  # TVM has none in bfloat16
+    shapes = (2, ROWS, width), (width,), (width,)
+    func = legalized(lambda x, w, b: nn.layer_norm(x, w, b, -1), *shapes, dtype=dtype)
+    return func, lambda x, w, b: F.layer_norm(x, [width], w, b)
+
+
+def softmax(width, dtype):
+    return legalized(nn.softmax, (ROWS, width), dtype=dtype), lambda x: x.softmax(-1)
+
+
+def broadcast(width, dtype):
+    func = legalized(relax.op.multiply, (ROWS, 1, width), (3, 1), dtype=dtype)
+    return func, torch.mul
+
+
+def shifted(width, dtype):
+    """Loads that only their conditions keep in bounds, and a choice that depends on a value."""
+
+    def element(i, j, x, y):
+        before = tirx.if_then_else(tirx.all(i > 0, j >= 8), x[i - 1, j - 8], tirx.const(0, dtype))
+        return tirx.if_then_else(x[i, j] > 0, y[i, j], before)
+
+    def meaning(x, y):
+        return torch.where(x > 0, y, F.pad(x, (8, 0, 1, 0))[:-1, :-8])
+
+    return computed(element, *[(ROWS, width)] * 3, dtype=dtype), meaning
+
+
+FUNCTIONS = [rms_norm, layer_norm, softmax, broadcast, shifted]
+
+
+def assert_right(device, make, width, dtype, counts, target=H100):
+    func, meaning = make(width, dtype)
+    kernel = guarded(kernel_on(device, func, target))
+    for rows in counts:
+        *inputs, out = random_arguments(func, {"rows": rows}, device)
+        kernel(*inputs, out)
+        exact = meaning(*(tensor.double() for tensor in inputs))
+        allowed = allowed_error(meaning(*inputs), exact)
+        if dtype == "float32":  # TVM's fast exp and division are right to a few last places
+            allowed = 4e-6 * float(exact.abs().max())
+        assert largest_error(out, exact) <= allowed
+
+
+@pytest.mark.parametrize(
+    "make, width, dtype",
+    [
+        (rms_norm, 1064, "float16"),
+        (layer_norm, 24, "float32"),
+        (softmax, 328, "bfloat16"),
+        (broadcast, 40, "bfloat16"),
+        (shifted, 24, "float16"),
+    ],
+)
+def test_emulated(make, width, dtype):
+    assert_right("cpu", make, width, dtype, [1, 7])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "width, dtype, target",
+    [
+        (8, "float16", H100),
+        (328, "float32", A100),
+        (5120, "bfloat16", H100),
+        (16384, "float16", H100),
+    ],
+    ids=lambda value: None if isinstance(value, int | str) else value.attrs["arch"],
+)
+@pytest.mark.parametrize("make", FUNCTIONS)
+def test_on_the_gpu(make, width, dtype, target):
+    assert_right("cuda", make, width, dtype, [1, 6, 1001], target)
+
+
+@both_targets
+def test_a_norm_builds(target):
+    assert_builds(planned(rms_norm(4096, "bfloat16")[0], target))
+
+
+@both_devices
+def test_the_caches_rotary_embedding(device):
+    func = position_embedding.llama_rope_with_position_map(1e4, 1.0, 32, 3, 1, "float16", {}, 16)
+    qkv = torch.randn(9, 5, 32, generator=torch.Generator().manual_seed(0)).half().to(device)
+    positions = torch.arange(9, dtype=torch.int32, device=device) * 7
+    outputs = [qkv.new_full((9, heads, 32), torch.nan) for heads in (3, 1, 1)]
+    kernel = kernel_on(device, func.with_attr("global_symbol", "main"))
+    kernel(qkv, positions, *outputs, 0)
+    assert torch.equal(torch.cat(outputs, 1), qkv)
+    kernel(qkv, positions, *outputs, 1)
+    exact = qkv.double()
+    angles = positions[:, None, None] * 1e4 ** -(torch.arange(8, device=device).double() / 8)
+    turned = torch.complex(exact[:, :4, :8], exact[:, :4, 8:16]) * torch.exp(1j * angles)
+    exact[:, :4, :16] = torch.cat([turned.real, turned.imag], -1)
+    assert ((torch.cat(outputs, 1) - exact).abs() <= 2**-11 * exact.abs() + 1e-4).all()
+
+
+@pytest.mark.gpu
+def test_the_caches_append_skips_tokens_without_a_place():
+    func = _page_kernels._kv_cache_transpose_append(2, 32, "float16")
+    k, v = torch.randn(2, 3, 2, 32, device="cuda").half()
+    pages = k.new_zeros(3, 2, 2, 16, 32)
+    expected = pages.clone()
+    expected[2, :, :, 1], expected[0, :, :, 5] = (torch.stack([k[t], v[t]]) for t in (0, 2))
+    places = torch.tensor([33, -1, 5], dtype=torch.int32, device="cuda")
+    kernel_on("cuda", func.with_attr("global_symbol", "main"))(pages, k, v, places)
+    assert torch.equal(pages, expected)
+
+
+SHAPE = (16, 16)
+DECLINED = {
+    "static multiple of 8": lambda: legalized(relax.op.exp, (4, 12)),
+    "transposed": lambda: legalized(relax.op.permute_dims, SHAPE),
+    "start at a multiple": lambda: computed(lambda i, j, x: x[i, j + 4], SHAPE, (16, 24)),
+    "changes within 8": lambda: computed(
+        lambda i, j, x: tirx.if_then_else(j < 11, x[i + 1, j], x[i, j]), SHAPE, SHAPE
+    ),
+    "not float16": lambda: legalized(relax.op.add, SHAPE, SHAPE, dtype="int8"),
+    "along each row": lambda: legalized(lambda x: nn.softmax(x, 0), SHAPE),
+    "over 16384": lambda: legalized(nn.softmax, (2, 16392)),
+    "has effects": lambda: computed(
+        lambda i, j, x: tirx.call_extern("float16", "f", x[i, j]), SHAPE, SHAPE
+    ),
+}
+
+
+@pytest.mark.parametrize("reason", DECLINED)
+def test_other_functions_are_declined_with_a_reason(reason):
+    reasons = []
+    assert not choose([RowWise()], DECLINED[reason](), H100, reasons)
+    assert reason in reasons[0]
+
+
+def test_a_chain_that_doubles_with_each_stage_is_declined():
+    x = y = te.placeholder(SHAPE, "float32")
+    for _ in range(40):
+        y = topi.multiply(y, y)
+    assert not choose([RowWise()], te.create_prim_func([x, y]), H100)
