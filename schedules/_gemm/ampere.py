@@ -9,7 +9,8 @@ from tvm.tirx import Expr
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._gemm.epilogue import Epilogue, plainly_read
 from tirsched.schedules._gemm.problem import Gemm, Mma, Problem
-from tirsched.schedules._gemm.scales import Int4Weights
+from tirsched.schedules._gemm.scales import Lookahead
+from tirsched.schedules._gemm.weights import Int4Weights
 from tirsched.schedules._hardware import WARP, Gpu, ceil_div
 from tirsched.schedules._product.description import buffers_of
 from tirsched.schedules._product.operands import dense_along
@@ -84,9 +85,8 @@ class Kernel:
         x, w = self.problem.tiles(config, self.stages)
         pieces = [copy.Pieces(operand, cta.thread, cta.threads) for operand in (x, w)]
         depth = config.depth // config.split
-        weights = self.gemm.int4 and Int4Weights(
-            self.gemm, x, sums, tile, 0, config.depth, depth, part * depth
-        )
+        weights = self.gemm.int4 and Int4Weights(self.gemm, x, sums, part * depth)
+        scales = weights and Lookahead(self.gemm, sums, tile, part * depth, config.depth, depth)
         readers: list[Int4Weights | mma.SliceReader] = [
             weights
             or mma.SliceReader(
@@ -113,8 +113,8 @@ class Kernel:
             copy.commit()
 
         def read(index: int) -> None:
-            if weights and index == 0:
-                weights.advance()
+            if weights and scales and index == 0:
+                weights.scales = scales.next()
             for reader, registers in zip(readers, buffered[index % 2], strict=True):
                 reader.read(index, reading, registers)
 

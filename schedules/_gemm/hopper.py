@@ -6,16 +6,17 @@ from tvm import tirx
 from tvm.tirx import Expr
 
 from tirsched.schedules import _expr as ex
-from tirsched.schedules._gemm import zeros
+from tirsched.schedules._gemm import scales, steps, zeros
 from tirsched.schedules._gemm.deferred import Deferred
 from tirsched.schedules._gemm.epilogue import Epilogue, plainly_read
 from tirsched.schedules._gemm.problem import Gemm, Problem, Wgmma
-from tirsched.schedules._gemm.steps import Steps
+from tirsched.schedules._gemm.promotion import Promotion
 from tirsched.schedules._hardware import Gpu, ceil_div
 from tirsched.schedules._tiles import code, launch, outlet, ring, shared, tma, wgmma
 from tirsched.schedules._tiles.fragment import Fragment
 from tirsched.schedules._tiles.order import GroupedTiling, Tile, fewest_workers
 from tirsched.schedules._tiles.split_sum import sum_parts
+from tirsched.tir_kernels._quantize import FP8
 
 _OUTLET_SLOTS = 2
 _CONSUMER_BARRIER = 1
@@ -23,8 +24,10 @@ _CONSUMER_BARRIER = 1
 
 def shared_bytes(problem: Problem, config: Wgmma) -> int:
     outlets = config.warpgroups * 4 * _OUTLET_SLOTS * outlet.SLOT_BYTES
-    stages = config.stages * problem.stage_bytes(config) + ring.barrier_bytes(config.stages)
-    return stages + outlets + zeros.shared_bytes(problem, config)
+    stage = (
+        problem.stage_bytes(config) + scales.stage_bytes(problem, config) + ring.barrier_bytes(1)
+    )
+    return config.stages * stage + outlets + zeros.shared_bytes(problem, config)
 
 
 class Kernel:
@@ -55,12 +58,14 @@ class Kernel:
             with self.roles.producer():
                 with code.when(self.roles.warp == 0), launch.one_lane():
                     self._produce()
+                if self.scales:
+                    self._stage_scales(self.scales)
                 if config.split > 1:
                     launch.sync_warp()
                     cta.sync_cluster()
             with self.roles.consumer():
                 self._consume()
-            if config.cluster > 1:  # a peer may still read or signal this CTA's shared memory
+            if config.split > 1:  # a peer may still read this CTA's partial sums
                 cta.sync_cluster()
 
     def _set_up(self, cta: launch.Cta) -> None:
@@ -70,6 +75,9 @@ class Kernel:
         self.outlets = cta.shared(warps * _OUTLET_SLOTS * outlet.SLOT_BYTES, shared.ALIGNMENT)
         size = zeros.shared_bytes(self.problem, config)
         self.for_zeros = cta.shared(size, shared.ALIGNMENT) if size else None
+        self.scales = None
+        if size := config.stages * scales.stage_bytes(self.problem, config):
+            self.scales = scales.Staged(self.gemm, self.problem, config, cta.shared(size))
         self.x, self.w = self.problem.tiles(config, self.stages)
         x_layout, w_layout = self.gemm.layouts()
         self.x_load = tma.SharedLoad(cta, x_layout, self.x, config.cluster_columns)
@@ -77,10 +85,14 @@ class Kernel:
         with code.when(self.roles.warp == 1), launch.one_lane():
             self.x_load.map.prefetch_descriptor()
             self.w_load.map.prefetch_descriptor()
-        self.ring = ring.Ring(cta, config.stages, warps, config.cluster // config.split)
+        fillers = 2 if self.scales else 1
+        self.ring = ring.Ring(cta, config.stages, warps, config.cluster // config.split, fillers)
+        self.first = cta.index // config.cluster
+        if config.prefetch:
+            with code.when(self.roles.warp == 2), launch.one_lane():
+                self._prefetch_weights()
         ring.publish_barriers(cta)
         cta.await_previous_kernel(plainly_read(self.gemm))
-        self.first = cta.index // config.cluster
         if config.trim and isinstance(self.tiling, GroupedTiling):
             self.stride = self.tiling.fewest_workers(self.clusters, cta.lane)
             self.first = code.select(
@@ -89,39 +101,66 @@ class Kernel:
 
     def _own(self, tile: Tile) -> Tile:
         """This CTA's part of its cluster's tile."""
-        config, rank = self.config, self.cta.rank
+        config, (beside, above) = self.config, self._place_in_cluster
         return dataclasses.replace(
-            tile,
-            row=tile.row + rank % config.cluster_rows * config.rows,
-            column=tile.column
-            + rank // config.cluster_rows % config.cluster_columns * config.columns,
+            tile, row=tile.row + above * config.rows, column=tile.column + beside * config.columns
         )
 
     def _steps(self, tile: Tile) -> tuple[Expr, Expr]:
         """The first step of this CTA's share of the sum, and their count."""
-        steps, split = ceil_div(self.gemm.product.k, self.config.depth), self.config.split
+        count, split = ceil_div(self.gemm.product.k, self.config.depth), self.config.split
         part = self.cta.rank % split
-        first, end = (steps * at // split for at in (part, part + 1))
+        first, end = (count * at // split for at in (part, part + 1))
         return first, code.select(tile.has_terms, end - first, 0)
 
+    def _corners(self, tile: Tile, step: Expr) -> list[tuple[Expr, Expr]]:
+        """Of the left and the right operand's tiles."""
+        x_depth, depth = (step * (self.config.depth * bits // 16) for bits in self.problem.bits)
+        return [
+            (tile.row, x_depth),
+            (depth, tile.column) if self.gemm.transposed else (tile.column, depth),
+        ]
+
+    def _prefetch_weights(self) -> None:
+        beside, above = self._place_in_cluster
+        side, load, share = (0, self.x_load, beside) if self.gemm.int4 else (1, self.w_load, above)
+        with self.tiling.each(self.first, None) as whole:
+            tile, (first, count) = self._own(whole), self._steps(whole)
+            with code.loop(tirx.min(count, self.config.prefetch), "step", unroll=False) as step:
+                corner = self._corners(tile, first + step)[side]
+                load.prefetch(*corner, self.gemm.product.batch.at(tile.b), share)
+
+    @property
+    def _place_in_cluster(self) -> tuple[Expr, Expr]:
+        """How many CTAs lie beside this one, and how many above it."""
+        rank, config = self.cta.rank, self.config
+        return rank // config.cluster_rows % config.cluster_columns, rank % config.cluster_rows
+
     def _produce(self) -> None:
-        config, at, rank = self.config, self.ring.start(), self.cta.rank
-        above, beside = rank % config.cluster_rows, rank // config.cluster_rows
+        config, at, (beside, above) = self.config, self.ring.start(), self._place_in_cluster
         same_columns = ((1 << config.cluster_rows) - 1) << beside * config.cluster_rows
         same_rows = (
             sum(1 << config.cluster_rows * c for c in range(config.cluster_columns)) << above
         )
         with self.tiling.each(self.first, self.stride) as whole:
-            tile, (first, steps) = self._own(whole), self._steps(whole)
-            with code.loop(steps, "step", unroll=False) as step:
-                x_depth, depth = (
-                    (first + step) * (config.depth * bits // 16) for bits in self.problem.bits
-                )
-                w_corner = (depth, tile.column) if self.gemm.transposed else (tile.column, depth)
+            tile, (first, count) = self._own(whole), self._steps(whole)
+            with code.loop(count, "step", unroll=False) as step:
+                x_corner, w_corner = self._corners(tile, first + step)
                 full = self.ring.claim(at, self.x_load.size + self.w_load.size)
                 offset, batch = at.slot * self.stage_bytes, self.gemm.product.batch.at(tile.b)
-                self.x_load.start(offset, tile.row, x_depth, batch, full, beside, same_rows)
+                self.x_load.start(offset, *x_corner, batch, full, beside, same_rows)
                 self.w_load.start(offset, *w_corner, batch, full, above, same_columns)
+                at.advance()
+        self.ring.outlast_sharers(at)
+
+    def _stage_scales(self, staged: scales.Staged) -> None:
+        warp, at, turn = self.roles.warp, self.ring.start(), code.variable("turn", 1)
+        with code.when(warp > 0), self.tiling.each(self.first, self.stride) as whole:
+            tile, (first, count) = self._own(whole), self._steps(whole)
+            with code.loop(count, "step", unroll=False) as step:
+                with code.when(turn == warp):
+                    staged.fill(self.ring, at, tile, first + step)
+                code.assign(turn, code.select(turn == staged.warps, 1, turn + 1))
                 at.advance()
 
     def _consume(self) -> None:
@@ -130,17 +169,20 @@ class Kernel:
         epilogue = Epilogue(self.gemm, self.tiling, cta, slots, _OUTLET_SLOTS)
         sums = wgmma.accumulator(config.rows // config.warpgroups, config.columns, warp, cta.lane)
         ring_and_tiles = self.ring, self.ring.start(), self.x, self.w, self.stage_bytes
+        stream = steps.Stream(self.gemm, config, *ring_and_tiles, self.scales, warp // 4)
         zero_term = None
         if self.for_zeros is not None:
             zero_term = zeros.Zeros(self.problem, config, self.for_zeros, warp, cta.lane)
-        multiply = Steps(self.gemm, config, *ring_and_tiles, sums, warp // 4, zero_term)
         deferred = Deferred(epilogue, sums) if config.defer and epilogue.wide else None
         with self.tiling.each(self.first, self.stride) as whole:
-            tile, (first, steps) = self._own(whole), self._steps(whole)
+            tile, (_, count) = self._own(whole), self._steps(whole)
             epilogue.prefetch(sums, tile)
-            multiply.run(tile, first, steps, deferred)
+            if self.gemm.dtype == FP8:
+                Promotion(stream, sums, zero_term).run(tile, count)
+            else:
+                steps.multiply(stream, sums, count, deferred)
             if deferred:
-                deferred.leave_at(ex.simplify(steps), onward=True)
+                deferred.leave_at(ex.simplify(count), onward=True)
                 deferred.hold(tile)
             else:
                 epilogue.store(self._summed_over_cluster(sums) if config.split > 1 else sums, tile)

@@ -6,10 +6,16 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from tirsched.schedules._gemm import ampere, hopper, zeros
+from tirsched.schedules._gemm import ampere, hopper, scales, zeros
 from tirsched.schedules._gemm.problem import Mma, Problem, Wgmma
-from tirsched.schedules._gemm.steps import UNPACKED_AT_ONCE
-from tirsched.schedules._hardware import MAX_THREAD_REGISTERS, Gpu, Occupancy, ceil_div, round_up
+from tirsched.schedules._hardware import (
+    MAX_THREAD_REGISTERS,
+    WARP,
+    Gpu,
+    Occupancy,
+    ceil_div,
+    round_up,
+)
 from tirsched.schedules._tiles import ring, wgmma
 from tirsched.tir_kernels._quantize import FP8, FP8_BLOCK
 
@@ -17,7 +23,7 @@ Config = Wgmma | Mma
 
 _TYPICAL_N, _TYPICAL_BATCH = 4096, 8  # stand in for symbolic sizes
 _MAX_STAGES = 12
-_SWITCHES = ("trim", "defer", "unpack")
+_SWITCHES = ("trim", "defer", "unpack", "ahead", "prefetch")
 _L2_BYTES_PER_CYCLE = 48  # of one SM, while all are reading
 _SHARED_BYTES_PER_CYCLE = 128
 _UNPACKED_PER_CYCLE = 32  # int4 weights to 16 bits, at five instructions for each pair
@@ -28,17 +34,20 @@ _LATENCY_CYCLES = 1100  # of a load that misses L2
 
 def registers(problem: Problem, config: Config) -> int:
     """Of a thread that multiplies: sums, operands, and addresses."""
-    scales = ceil_div(config.depth, problem.int4_group) * 8 if problem.int4_group else 0
+    words = 2 * scales.row_words(problem, config.depth)  # of a band
     if isinstance(config, Mma):
         rows, columns = config.rows // config.warp_rows, config.columns // config.warp_columns
-        return rows * columns // 32 + (rows + columns) // 2 + 56 + rows // 16 * scales
+        ahead = ceil_div(config.depth, problem.int4_group) * 8 if problem.int4_group else 0
+        return rows * columns // 32 + (rows + columns) // 2 + 56 + rows // 16 * ahead
     bands = config.rows // config.warpgroups // wgmma.ROWS
     sums = bands * config.columns // 2
     if problem.dtype == FP8:
         partials = config.partials * config.columns // config.pieces // 2
-        unpacked = 4 + 16 * min(config.partials, bands) if scales else 0
-        return sums + partials + unpacked + 32 + 4 * (bands + zeros.token_bands(problem, config))
-    unpacked = bands * (UNPACKED_AT_ONCE // 2 + scales) if scales else 0
+        if not problem.int4_group:
+            return sums + partials + 24 + 4 * bands
+        unpacked = 16 * (min(config.partials, bands) + config.ahead)
+        return sums + partials + unpacked + 16 + 8 * bands + 4 * zeros.token_bands(problem, config)
+    unpacked = bands * (config.at_once // 2 + words) if words else 0
     return unpacked + (sums * 3 // 2 + 40 if config.defer else sums + 56)
 
 
@@ -116,8 +125,12 @@ def _column_unit(problem: Problem) -> int:
 
 
 def _format_fits(problem: Problem, config: Wgmma) -> bool:
+    if (config.prefetch and problem.grouped) or config.ahead > 1:
+        return False
     if problem.dtype != FP8:
-        return config.pieces == config.partials == 1
+        # Two sets of registers take turns, so a step needs an even number of products.
+        in_turn = config.at_once % 16 == 0 and config.depth % (2 * config.at_once) == 0
+        return in_turn and config.pieces == config.partials == 1
     products = config.rows // config.warpgroups // wgmma.ROWS * config.pieces
     return (
         config.depth == FP8_BLOCK
@@ -155,12 +168,11 @@ def _wgmma_tiles(problem: Problem, gpu: Gpu) -> Iterator[Wgmma]:
         shapes, range(16, 257, 8), clusters, depths
     ):
         bare = Wgmma(rows, columns, warpgroups, 0, depth, *cluster)
-        room = (
-            gpu.shared_per_cta
-            - hopper.shared_bytes(problem, bare)
-            - ring.barrier_bytes(_MAX_STAGES)
-        )
-        stages = min(room // problem.stage_bytes(bare), _MAX_STAGES)
+        if rows // WARP * scales.row_words(problem, depth) > scales.MOST_LOADED:
+            continue
+        fixed = hopper.shared_bytes(problem, bare)
+        stage = hopper.shared_bytes(problem, dataclasses.replace(bare, stages=1)) - fixed
+        stages = min((gpu.shared_per_cta - fixed) // stage, _MAX_STAGES)
         # A wave reads least from memory when its tiles form a square.
         left, right = problem.bits
         band = max(2 ** int(math.log2(gpu.sms * columns * right / (rows * left)) / 2), 2)

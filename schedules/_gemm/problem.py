@@ -66,6 +66,9 @@ class Wgmma:
     defer: int = 0  # store a tile while the next one is multiplied
     pieces: int = 1  # fp8: parts of the columns that are promoted one after another
     partials: int = 1  # fp8: sets of registers for those parts' sums
+    at_once: int = 32  # int4 with 16 bits: the depth of each product, which is unpacked together
+    ahead: int = 0  # int4 with fp8: read the next step's weights during this one's last product
+    prefetch: int = 0  # steps of weights that move to L2 while the previous kernel ends
 
     @property
     def threads(self) -> int:
@@ -172,4 +175,5 @@ class Gemm:
             grouped=self.counts is not None,
             block_scales=self.scales is not None,
             int4_group=self.int4.group if self.int4 else 0,
+            q4_group=self.int4.group if self.int4 and self.int4.zero is None else 0,
         )

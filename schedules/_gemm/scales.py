@@ -1,150 +1,151 @@
-"""The scales of a tile's steps, and how they are applied: to the weights, or to partial sums."""
+"""The scales of a tile's steps, on their way from global memory to the threads that multiply.
+
+A row has a few 32-bit words for each step, in the form that the multiplying threads use.
+"""
 
 import itertools
-import math
-from collections.abc import Callable
 
 from tvm import tirx
 from tvm.tirx import Expr
 
 from tirsched.schedules import _expr as ex
-from tirsched.schedules._gemm.problem import Gemm
-from tirsched.schedules._hardware import ceil_div
-from tirsched.schedules._tiles import code, halves
+from tirsched.schedules._gemm.problem import Gemm, Problem, Wgmma
+from tirsched.schedules._hardware import WARP, ceil_div
+from tirsched.schedules._tiles import code, halves, launch, memory, nibbles, wgmma
 from tirsched.schedules._tiles.code import Value
-from tirsched.schedules._tiles.fragment import Fragment
-from tirsched.schedules._tiles.mma import Slice
-from tirsched.schedules._tiles.nibbles import E4M3_UNIT, NibbleReader
+from tirsched.schedules._tiles.fragment import BAND, Fragment
 from tirsched.schedules._tiles.order import Tile
-from tirsched.schedules._tiles.shared import SharedTile
-from tirsched.tir_kernels._quantize import FP8_BLOCK
+from tirsched.schedules._tiles.ring import Position, Ring
+from tirsched.tir_kernels._quantize import FP8, FP8_BLOCK
 
+LOADING_WARPS = 3
+MOST_LOADED = 16  # values that a lane of those warps has registers for
+_COLUMN_BLOCKS = 4  # that a tile can reach into, rounded up to one load
 _PREFETCHED_STEPS = 4
+_WIDEST = 4  # words of one access
+
+Lines = list[list[Expr]]  # the words of each line of a fragment
+
+
+def row_words(problem: Problem, depth: int) -> int:
+    if not problem.int4_group:
+        return int(problem.block_scales)
+    return ceil_div(depth, problem.int4_group) * (1 if problem.q4_group else 2)
+
+
+def stage_bytes(problem: Problem, config: Wgmma) -> int:
+    words = config.rows * row_words(problem, config.depth)
+    return 4 * (words + _COLUMN_BLOCKS * problem.block_scales)
+
+
+def _loads(gemm: Gemm, b: Expr, row: Expr, first: Expr, depth: int) -> list[Expr]:
+    product, int4 = gemm.product, gemm.int4
+    if gemm.scales:
+        return [product.at(gemm.scales.rows, b, i=row, k=first)]
+    assert int4 is not None
+    places = (tirx.min(first + at, product.k - 1) for at in range(0, depth, int4.group))
+    return [product.at(term, b, i=row, k=k) for k in places for term in int4.terms]
+
+
+def _words(gemm: Gemm, loaded: list[Expr]) -> list[Expr]:
+    """Pairs for arithmetic in the activations' type, if the scales have that too; else float32."""
+    values = [ex.cast("float32", value) for value in loaded]
+    for at in range(0, len(values), len(gemm.int4.terms)) if gemm.int4 else ():
+        if gemm.dtype == FP8:
+            values[at + 1] -= nibbles.E4M3_EXCESS * values[at]
+        values[at] *= 1 / nibbles.unit(gemm.dtype)
+    if ex.dtype_of(loaded[0]) == gemm.dtype:
+        return [halves.pack(gemm.dtype, value, value) for value in values]
+    return [code.variable("word", tirx.reinterpret("uint32", value)) for value in values]
+
+
+def _real_row(gemm: Gemm, tile: Tile, row: Expr) -> Expr:
+    return code.kept(tirx.min(tile.row + row, ex.i32(gemm.product.rows.size) - 1))
 
 
 class Lookahead:
-    """Loads each step's values during the step before. `loads` takes a depth inside the sum."""
+    """Ampere: a thread loads each step's scales during the step before."""
 
     def __init__(
-        self, gemm: Gemm, loads: Callable[[Expr], list[Expr]], first: Value, stride: int
+        self, gemm: Gemm, sums: Fragment, tile: Tile, first: Value, stride: int, depth: int
     ) -> None:
-        self._loads, self._stride, self._last = loads, stride, gemm.product.k - 1
-        self._depth = code.variable("scale_depth", ex.i32(first))
-        self._coming = [code.variable("coming", load) for load in self._at(0)]
-        self.values = [code.registers("scale", 1, ex.dtype_of(one))[0] for one in self._coming]
+        """It takes `depth` of each step of `stride`, from `first` on."""
+        self._gemm, self._b, self._stride, self._depth = gemm, tile.b, stride, depth
+        self._rows = [_real_row(gemm, tile, line.row) for line in sums.lines]
+        self._first = code.variable("scale_depth", ex.i32(first))
+        self._coming = [[code.variable("coming", load) for load in row] for row in self._at(0)]
+        self._lines = [code.registers("scale", len(row)) for row in self._coming]
 
-    def _at(self, steps: int) -> list[Expr]:
-        return self._loads(code.kept(tirx.min(self._depth + steps * self._stride, self._last)))
+    def _at(self, steps: int) -> Lines:
+        first = code.kept(tirx.min(self._first + steps * self._stride, self._gemm.product.k - 1))
+        return [_loads(self._gemm, self._b, row, first, self._depth) for row in self._rows]
 
-    def advance(self, prefetch: bool = False) -> None:
-        code.assign(self._depth, self._depth + self._stride)
-        for value, coming, load in zip(self.values, self._coming, self._at(0), strict=True):
-            code.assign(value, coming)
-            code.assign(coming, load)
-        for load in self._at(_PREFETCHED_STEPS) if prefetch else ():
+    def next(self) -> Lines:
+        """Always the same registers."""
+        code.assign(self._first, self._first + self._stride)
+        for line, coming, loads in zip(self._lines, self._coming, self._at(0), strict=True):
+            words = _words(self._gemm, coming)
+            for register, value in zip(line + coming, words + loads, strict=True):
+                code.assign(register, value)
+        for load in itertools.chain(*self._at(_PREFETCHED_STEPS)):
             code.ptx("prefetch.global.L2", tirx.address_of(load))
+        return self._lines
 
 
-def _real_rows(gemm: Gemm, sums: Fragment, tile: Tile) -> list[Expr]:
-    last = ex.i32(gemm.product.rows.size) - 1
-    return [code.kept(tirx.min(tile.row + line.row, last)) for line in sums.lines]
+class Staged:
+    """Hopper: the producer's idle warps put them beside each stage, taking the steps in turn.
 
+    The two rows that a lane holds of a band lie together, so that it reads them at once.
+    """
 
-class BlockFactors:
-    """fp8: the product of a row's scale and a column block's, for each 128 of the sum."""
+    def __init__(self, gemm: Gemm, problem: Problem, config: Wgmma, base: Expr) -> None:
+        self._gemm, self._config, self._base = gemm, config, base
+        self._size, self._words = stage_bytes(problem, config), row_words(problem, config.depth)
+        # With fewer stages, a warp could mistake the lap before last for the one that it awaits.
+        self.warps = min(LOADING_WARPS, config.stages)
 
-    def __init__(self, gemm: Gemm, sums: Fragment, tile: Tile, first: Expr) -> None:
-        scales, product, width = gemm.scales, gemm.product, sums.columns
-        assert scales is not None
-        aligned = FP8_BLOCK % width == 0 or width % FP8_BLOCK == 0
-        # A tile of another width may begin anywhere in a block, and so reach into one more.
-        self._start = ex.i32(0) if aligned else code.kept(tile.column % FP8_BLOCK)
-        self._grain = math.gcd(width, FP8_BLOCK)  # of starts: columns this close share a select
-        last, rows = ex.i32(product.columns.size) - 1, _real_rows(gemm, sums, tile)
-        blocks = range(ceil_div(width, FP8_BLOCK) + (not aligned))
-        columns = [code.kept(tirx.min(tile.column + FP8_BLOCK * at, last)) for at in blocks]
-        self._lines, self._products = len(rows), list[list[Expr]]()
+    def _pair(self, slot: Expr, pair: Expr) -> Expr:
+        return self._base + slot * self._size + pair * (8 * self._words)
 
-        def loads(k: Expr) -> list[Expr]:
-            left = [product.at(scales.rows, tile.b, i=row, k=k) for row in rows]
-            return left + [product.at(scales.columns, tile.b, j=column, k=k) for column in columns]
+    def _columns(self, slot: Expr) -> Expr:
+        return self._pair(slot, self._config.rows // 2)
 
-        self._ahead = Lookahead(gemm, loads, first, FP8_BLOCK)
+    def fill(self, ring: Ring, at: Position, tile: Tile, step: Expr) -> None:
+        """One whole warp. Its loads are under way while it waits for the slot."""
+        gemm, depth, lane = self._gemm, self._config.depth, ring.cta.lane
+        first, loaded = code.kept(step * depth), []
+        for band, down in itertools.product(range(0, self._config.rows, wgmma.ROWS), (0, 8)):
+            row = _real_row(gemm, tile, band + down + lane // 8 * BAND + lane % 8)
+            loads = _loads(gemm, tile.b, row, first, depth)
+            loaded.append([code.variable("scale", load) for load in loads])
+        if gemm.scales:
+            block, last = lane % _COLUMN_BLOCKS, ex.i32(gemm.product.columns.size) - 1
+            column = code.kept(tirx.min(tile.column + FP8_BLOCK * block, last))
+            scale = gemm.product.at(gemm.scales.columns, tile.b, j=column, k=first)
+            scale = code.variable("scale", scale)
+        ring.await_free(at)
+        for band, (upper, lower) in enumerate(zip(loaded[::2], loaded[1::2], strict=True)):
+            words, place = _words(gemm, upper + lower), self._pair(at.slot, band * WARP + lane)
+            for word in range(0, len(words), _WIDEST):
+                memory.store_shared(place + 4 * word, words[word : word + _WIDEST])
+        if gemm.scales:
+            with code.when(lane < _COLUMN_BLOCKS):
+                memory.store_shared(self._columns(at.slot) + 4 * lane, [scale])
+        launch.sync_warp()
+        ring.filled(at)
 
-    def advance(self) -> None:
-        self._ahead.advance()
-        rows, columns = self._ahead.values[: self._lines], self._ahead.values[self._lines :]
-        self._products = [[code.variable("factor", r * c) for c in columns] for r in rows]
+    def lines(self, slot: Expr, sums: Fragment) -> Lines:
+        lines, count = [], 2 * self._words
+        for band in range(len(sums.bands)):
+            place = self._pair(slot, sums.band_row(band) // 2 + sums.lane // 4)
+            words = [
+                word
+                for first in range(0, count, _WIDEST)
+                for word in memory.load_shared(place + 4 * first, min(count, _WIDEST))
+            ]
+            lines += [words[: self._words], words[self._words :]]
+        return lines
 
-    def factor(self, line: int, column: int) -> Expr:
-        block, within = divmod(column // self._grain * self._grain, FP8_BLOCK)
-        own = self._products[line][block : block + 2]
-        return code.select(self._start >= FP8_BLOCK - within if within else False, own[-1], own[0])
-
-
-class Int4Weights:
-    """A warp's share of the left operand, in steps of `stride` of which it takes `depth`."""
-
-    def __init__(
-        self,
-        gemm: Gemm,
-        packed: SharedTile,
-        sums: Fragment,
-        tile: Tile,
-        first: Value,
-        stride: int,
-        depth: int,
-        within: Value = 0,
-    ) -> None:
-        int4 = gemm.int4
-        assert int4 is not None
-        self.dtype, self._sums, self._int4 = gemm.dtype, sums, int4
-        self.nibbles = NibbleReader(packed, sums.lane, sums.first_row, within)
-        self._product, self._b, self._rows = gemm.product, tile.b, _real_rows(gemm, sums, tile)
-
-        def loads(k: Expr) -> list[Expr]:
-            places = itertools.product(range(0, depth, int4.group), range(len(self._rows)))
-            return [term for at, line in places for term in self._terms_at(line, k + at)]
-
-        self._ahead = Lookahead(gemm, loads, first + within, stride)
-
-    def _terms_at(self, line: int, depth: Expr) -> list[Expr]:
-        row, depth = self._rows[line], tirx.min(depth, self._product.k - 1)
-        return [self._product.at(term, self._b, i=row, k=depth) for term in self._int4.terms]
-
-    def e4m3_terms(self, line: int, depth: Expr | None = None) -> tuple[Expr, Expr]:
-        """The scale and zero of `as_e4m3`'s values: this step's, or those loaded at `depth`."""
-        stored = self.scale_and_zero(line) if depth is None else self._terms_at(line, depth)
-        scale, zero = (ex.cast("float32", term) for term in stored)
-        return code.variable("scale", scale / E4M3_UNIT), code.variable("zero", zero - 8 * scale)
-
-    def advance(self) -> None:
-        self._ahead.advance(prefetch=True)
-
-    def scale_and_zero(self, line: int, depth: int = 0) -> list[Expr]:
-        count = len(self._int4.terms)
-        first = count * (depth // self._int4.group * len(self._sums.lines) + line)
-        return self._ahead.values[first : first + count]
-
-    def empty(self) -> Slice:
-        return [code.registers("weights", 4) for _ in self._sums.bands]
-
-    def read(self, step: int, offset: Value, into: Slice) -> Slice:
-        """Depths `16 * step` onward, each rounded once to the activations' type."""
-        for band, registers in enumerate(into):
-            row = band * self._sums.band_stride
-            levels = self.nibbles.as_halves(self.dtype, offset, row, step, self._int4.excess)
-            for index, (register, pair) in enumerate(zip(registers, levels, strict=True)):
-                terms = self.scale_and_zero(2 * band + index % 2, 16 * step)
-                code.assign(register, self._dequantised(pair, *terms))
-        return into
-
-    def _dequantised(self, pair: Expr, scale: Expr, zero: Expr | None = None) -> Expr:
-        if zero is None:
-            nothing = halves.constant(self.dtype, -0.0)
-            return halves.fma(self.dtype, pair, halves.join(scale, scale), nothing)
-        if ex.dtype_of(scale) == self.dtype:
-            return halves.fma(self.dtype, pair, halves.join(scale, scale), halves.join(zero, zero))
-        levels = (ex.cast("float32", halves.unpack(self.dtype, pair, half)) for half in (0, 1))
-        wide_scale, wide_zero = (ex.cast("float32", term) for term in (scale, zero))
-        return halves.pack(self.dtype, *(level * wide_scale + wide_zero for level in levels))
+    def column_blocks(self, slot: Expr, count: int) -> list[Expr]:
+        wide = count if count < 3 else _COLUMN_BLOCKS
+        return memory.load_shared(self._columns(slot), wide, "float32")[:count]

@@ -10,7 +10,6 @@ from tvm.tirx import Expr
 
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._gemm.problem import Problem, Wgmma
-from tirsched.schedules._gemm.scales import Int4Weights
 from tirsched.schedules._hardware import WARP, ceil_div
 from tirsched.schedules._tiles import code, halves, launch, memory, wgmma
 from tirsched.schedules._tiles.fragment import BAND, BLOCK, Fragment
@@ -75,13 +74,22 @@ class Zeros:
         selector = self._selectors.row_range(column * BLOCK, BLOCK)
         wgmma.multiply(FP8, self._sums, own, selector, accumulate=column > 0)
 
-    def add(self, sums: Fragment, weights: Int4Weights, first_depth: Expr) -> None:
-        """Ends the period that began at `first_depth`. No product may be running."""
-        depths = [first_depth + (sums.lane % 4 * 2 + odd) * FP8_BLOCK for odd in (0, 1)]
-        zeros = [
-            [weights.e4m3_terms(line, depth)[1] for depth in depths]
-            for line in range(len(sums.lines))
-        ]
+    def begin_tile(self, sums: Fragment) -> None:
+        self._zeros = [code.registers("zeros", 2, "float32", 0.0) for _ in sums.lines]
+
+    def keep(self, zeros: list[Expr], step: Expr) -> None:
+        """Each line's zero of this step, in the lanes that have the step's column."""
+        for kept, zero in zip(self._zeros, zeros, strict=True):
+            for odd, register in enumerate(kept):
+                own = step % PERIOD == self._sums.lane_column + odd
+                code.assign(register, code.select(own, zero, register))
+
+    def add_if_due(self, sums: Fragment, step: Expr, count: Expr) -> None:
+        """No product may be running."""
+        with code.when(tirx.any(step % PERIOD == PERIOD - 1, step == count - 1)):
+            self._add(sums)
+
+    def _add(self, sums: Fragment) -> None:
         # Two tables in turn, since another warpgroup may still be reading the last one.
         table = self._table.moved(self._turn * self._table.size)
         code.assign(self._turn, 1 - self._turn)
@@ -91,7 +99,7 @@ class Zeros:
             for part, pair in enumerate(_in_two_parts(*line.values)):
                 memory.store_shared(cursor.address(0, part * PERIOD), [pair])
         self._publish()
-        for pairs in zip(*(_in_two_parts(*values) for values in zeros), strict=True):
+        for pairs in zip(*(_in_two_parts(*values) for values in self._zeros), strict=True):
             left = [[[*pairs[at : at + 2]] * 2] for at in range(0, len(pairs), 2)]
             wgmma.multiply("bfloat16", sums, left, table)
         wgmma.wait(0, sums)

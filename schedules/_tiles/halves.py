@@ -12,11 +12,15 @@ NIBBLE_POWER = {"float16": 1024.0, "bfloat16": 128.0}  # where the mantissa's la
 _AND_OR = 0xEA  # lop3's truth table for (a & b) | c
 
 
-def constant(dtype: str, value: float) -> Expr:
-    """`value`, which the type must hold exactly, in both halves."""
-    if dtype == "float16":
-        return u32(int(np.float16(value).view(np.uint16)) * 0x10001)
-    return u32((int(np.float32(value).view(np.uint32)) >> 16) * 0x10001)
+def constant(dtype: str, low: float, high: float | None = None) -> Expr:
+    """Values that the type must hold exactly; the same in both halves, if one is given."""
+
+    def bits(value: float) -> int:
+        if dtype == "float16":
+            return int(np.float16(value).view(np.uint16))
+        return int(np.float32(value).view(np.uint32)) >> 16
+
+    return u32(bits(low) | bits(low if high is None else high) << 16)
 
 
 def unpack(dtype: str, word: Expr, half: Expr | int) -> Expr:

@@ -15,6 +15,10 @@ from tirsched.schedules._tiles.code import Value
 
 ALL_LANES = u32(0xFFFFFFFF)
 DEPENDENT_LAUNCH = {"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]}
+_RELEASE_SHARED = """__device__ __forceinline__ void release_shared() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+}
+"""
 
 
 @dataclass
@@ -60,9 +64,11 @@ class Cta:
         code.ptx("bar.sync", u32(0))
 
     def sync_cluster(self) -> None:
+        """It orders only shared memory: a full fence takes about a microsecond."""
         if self.cluster == 1:
             return self.sync()
-        code.ptx("barrier.cluster.arrive")
+        code.emit(T.cuda.func_call("release_shared", source_code=_RELEASE_SHARED))
+        code.ptx("barrier.cluster.arrive.relaxed")
         code.ptx("barrier.cluster.wait")
 
 

@@ -14,7 +14,19 @@ from tirsched.schedules._tiles.shared import Cursor, SharedTile
 
 PER_ITEM = 4  # nibbles in one of a shared tile's 16-bit items
 _AND_XOR = 0x6A  # lop3's truth table for (a & b) ^ c
-E4M3_ONES, E4M3_UNIT = 0x38383838, 2.0**-9
+E4M3_ONES, E4M3_EXCESS = 0x38383838, 8
+# What a bit pattern from 0 to 255 means, once it is combined with `bits`: `start + pattern * step`.
+_PATTERNS = {"float16": (0x6400, 1024.0, 1.0), "bfloat16": (0, 0.0, 2.0**-133)}
+
+
+def unit(dtype: str) -> float:
+    """What a nibble of 1 is read as. In bfloat16, no finite factor would make it 1."""
+    return {"float16": 1.0, "bfloat16": 2.0**-6}.get(dtype, 2.0**-9)
+
+
+def as_e4m3(word: Expr) -> Expr:
+    """`(nibble + E4M3_EXCESS) * unit`, as e4m3's first 16 codes are evenly spaced."""
+    return code.computed("lop3.b32", "uint32", word, u32(0x0F0F0F0F), u32(0x08080808), _AND_XOR)
 
 
 class NibbleReader:
@@ -26,39 +38,55 @@ class NibbleReader:
         self._cursor = tile.cursor(first_row + lane // 4, first_depth // PER_ITEM)
         self._place = lane % 4
 
-    def _words(self, offset: Value, row: int, depth: int) -> list[list[Expr]]:
-        cursor = self._cursor.moved(offset)
-        addresses = (cursor.address(row + down, depth // PER_ITEM) for down in (0, 8))
-        return [memory.load_shared(address, 2) for address in addresses]
-
-    def as_halves(
-        self, dtype: str, offset: Value, row: int, step: int, excess: int | None = None
-    ) -> list[Expr]:
-        """16 of depth: signed nibbles, or unsigned ones less `excess`.
-
-        As a mantissa, a nibble reads as a power of two plus itself. A signed one is flipped first,
-        which adds 8.
-        """
-        flip, excess = (8, 8) if excess is None else (0, excess)
-        power, rows = halves.NIBBLE_POWER[dtype], self._words(offset, row, 16 * step)
-        own_byte = self._place * 0x101 + 0x400  # of the word, and of the word shifted by a nibble
-        levels = []
-        for word in (words[at] for at in (0, 1) for words in rows):
-            spread = halves.permute(word, word >> u32(4), own_byte)
-            base = halves.constant(dtype, power + flip)
-            raised = code.computed("lop3.b32", "uint32", spread, u32(0x000F000F), base, _AND_XOR)
-            one, less = (halves.constant(dtype, value) for value in (1, -power - excess))
-            levels.append(halves.fma(dtype, raised, one, less))
-        return levels
-
-    def as_e4m3(self, offset: Value, row: int, step: int) -> list[Expr]:
-        """32 of depth: `(nibble + 8) * E4M3_UNIT`, as e4m3's first 16 codes are evenly spaced."""
+    def in_bytes(self, offset: Value, row: int, step: int) -> list[Expr]:
+        """32 of depth for `as_e4m3`, a nibble at the bottom of each byte."""
         own_word = self._cursor.offset + self._place // 2 * 4
-        cursor, levels = Cursor(self._cursor.tile.moved(offset), own_word), []
+        cursor, words = Cursor(self._cursor.tile.moved(offset), own_word), []
         own_bytes = self._place % 2 * 0x2222 + 0x5140  # of the word and the shifted word, in turn
         for depth, down in itertools.product((32 * step, 32 * step + 16), (0, 8)):
             (word,) = memory.load_shared(cursor.address(row + down, depth // PER_ITEM), 1)
-            spread = halves.permute(word, word >> u32(4), own_bytes)
-            masks = u32(0x0F0F0F0F), u32(0x08080808)
-            levels.append(code.computed("lop3.b32", "uint32", spread, *masks, _AND_XOR))
+            words.append(halves.permute(word, word >> u32(4), own_bytes))
+        return words
+
+
+class HalfReader(NibbleReader):
+    """Reads signed nibbles, or unsigned ones less `excess`, as 16-bit numbers of `unit`s.
+
+    Both halves of a register take a byte and keep one nibble where it lies, so the second is 16
+    times too large. A signed nibble is flipped first, which adds 8.
+    """
+
+    def __init__(
+        self,
+        tile: SharedTile,
+        lane: Expr,
+        first_row: Value,
+        first_depth: Value,
+        dtype: str,
+        excess: int | None,
+    ) -> None:
+        super().__init__(tile, lane, first_row, first_depth)
+        flip, excess = (0x00800008, 8) if excess is None else (0, excess)
+        bits, start, pace = _PATTERNS[dtype]
+        factors = [unit(dtype) / pace / weight for weight in (1, 16)]
+        self._dtype, self._bits = dtype, u32(bits * 0x10001 | flip)
+        self._less = halves.constant(dtype, *(-start * f - excess * unit(dtype) for f in factors))
+        # An instruction holds one constant, and ptxas would load a known second one at each use.
+        # It cannot tell that an offset in shared memory has no high bits.
+        self._factors = code.kept(halves.constant(dtype, *factors) | u32(self._cursor.offset >> 24))
+
+    def _own_words(self, offset: Value, row: int, step: int) -> list[Expr]:
+        """The words that hold a lane's part of 16 of depth, in the order of the registers."""
+        cursor, column = self._cursor.moved(offset), 16 * step // PER_ITEM
+        rows = [memory.load_shared(cursor.address(row + down, column), 2) for down in (0, 8)]
+        return [words[at] for at in (0, 1) for words in rows]
+
+    def read(self, offset: Value, row: int, step: int) -> list[Expr]:
+        levels = []
+        for word in self._own_words(offset, row, step):
+            spread = halves.permute(word, word, self._place * 0x101)
+            raised = code.computed(
+                "lop3.b32", "uint32", spread, u32(0xF0000F), self._bits, _AND_XOR
+            )
+            levels.append(halves.fma(self._dtype, raised, self._factors, self._less))
         return levels

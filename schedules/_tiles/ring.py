@@ -1,5 +1,6 @@
 """The staged pipeline on Hopper: a ring of slots between a producer warp and consumer warps."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -30,6 +31,12 @@ class Position:
         code.assign(self.lap, code.select(wraps, self.lap ^ 1, self.lap))
         code.assign(self.slot, code.select(wraps, 0, self.slot + 1))
 
+    def following(self) -> "Position":
+        other = copy.copy(self)
+        other.slot, other.lap = code.variable("slot", self.slot), code.variable("lap", self.lap)
+        other.advance()
+        return other
+
 
 class Ring:
     """Each slot has a barrier that says it is full, and one that says it is free again.
@@ -37,12 +44,14 @@ class Ring:
     With multicast, `sharers` CTAs write into each other's slots, so all must free them.
     """
 
-    def __init__(self, cta: launch.Cta, stages: int, consumer_warps: int, sharers: int = 1) -> None:
+    def __init__(
+        self, cta: launch.Cta, stages: int, consumer_warps: int, sharers: int = 1, fillers: int = 1
+    ) -> None:
         self.cta, self.stages, self.sharers = cta, stages, sharers
         self._full = cta.shared(barrier_bytes(stages), _BARRIER)
         self._free = self._full + stages * _BARRIER
         with code.when(cta.thread < stages):
-            for first, arrivals in ((self._full, 1), (self._free, consumer_warps * sharers)):
+            for first, arrivals in ((self._full, fillers), (self._free, consumer_warps * sharers)):
                 code.ptx(
                     "mbarrier.init.shared::cta.b64",
                     u32(first + cta.thread * _BARRIER),
@@ -64,6 +73,17 @@ class Ring:
         full = self._full + at.slot * _BARRIER
         code.ptx("mbarrier.arrive.expect_tx.shared::cta.b64", u32(full), u32(size))
         return full
+
+    def filled(self, at: Position) -> None:
+        """A further filler, a whole warp, has stored its part of the slot."""
+        full = self._full + at.slot * _BARRIER
+        code.ptx("mbarrier.arrive.shared::cta.b64", u32(full), pred=self.cta.lane < 1)
+
+    def outlast_sharers(self, at: Position) -> None:
+        """The producer keeps its CTA alive until the peers have freed, and so signalled, all."""
+        with code.loop(self.stages if self.sharers > 1 else 0, "slots", unroll=False):
+            self.await_free(at)
+            at.advance()
 
     def await_full(self, at: Position) -> None:
         _await(self._full + at.slot * _BARRIER, at.lap)

@@ -147,6 +147,15 @@ class TensorMap:
             suffix = ".multicast::cluster" * len(multicast)
             code.ptx(name + suffix, target, self.address, *at, ex.u32(barrier), *multicast)
 
+    def prefetch(
+        self, tile: SharedTile, row: Value, column: Value, others: Mapping[Var, Expr]
+    ) -> None:
+        """Moves what `load` would into L2. Unlike a load, it is safe before the data is final."""
+        name = f"cp.async.bulk.prefetch.tensor.{len(self.layout.dimensions)}d.L2.global"
+        for panel in range(tile.panels):
+            at = self.layout.coordinates(row, column + panel * tile.panel_columns, others)
+            code.ptx(name, self.address, *at)
+
     def store(
         self, tile: SharedTile, row: Value, column: Value, others: Mapping[Var, Expr]
     ) -> None:
@@ -186,7 +195,15 @@ class SharedLoad:
         peers: Value = 0,
     ) -> None:
         """Into the tile `offset` bytes further. `peers` is the sharers' mask."""
-        rows, shared = self.map.rows, self.sharers > 1
-        skipped = tirx.min(share * rows, self.tile.rows - rows) if shared else 0
-        part = self.tile.moved(offset).row_range(skipped, rows)
-        self.map.load(part, row + skipped, column, others, barrier, peers if shared else None)
+        skipped = self._skipped(share)
+        part = self.tile.moved(offset).row_range(skipped, self.map.rows)
+        self.map.load(
+            part, row + skipped, column, others, barrier, peers if self.sharers > 1 else None
+        )
+
+    def prefetch(self, row: Value, column: Value, others: Mapping[Var, Expr], share: Value) -> None:
+        self.map.prefetch(self.tile, row + self._skipped(share), column, others)
+
+    def _skipped(self, share: Value) -> Value:
+        rows = self.map.rows
+        return tirx.min(share * rows, self.tile.rows - rows) if self.sharers > 1 else 0
