@@ -118,12 +118,12 @@ def measure(
     got["prefill"] = model.logits(tokens)
 
     peers = {"prefill": "transformers" if is_llama else "transformers+mamba-ssm"}
-    calls = {peers["prefill"]: lambda: int(peer(ids, logits_to_keep=1).logits.argmax())}
+    calls = {peers["prefill"]: (lambda: int(peer(ids, logits_to_keep=1).logits.argmax()), 1)}
     if isinstance(model, Llama):
         memory = torch.ones(bytes_per_token(model, context) // 4, device=device)
-        peers["decode"], calls["read"] = "read", lambda: int(memory.sum())
+        peers["decode"], calls["read"] = "read", (memory.sum, STEPS)
     times = medians(
-        lambda: turn_of(model, tokens) | {n: microseconds(call) for n, call in calls.items()},
+        lambda: turn_of(model, tokens) | {n: microseconds(*call) for n, call in calls.items()},
         ROUNDS,
     )
     rows = {

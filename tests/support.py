@@ -198,7 +198,9 @@ def relax_module(body, *types):
 
 def relax_main(mod, device, name="main"):
     """A function through the pipeline, on PyTorch tensors."""
-    target = target_for(None) if device == "cuda" else tvm.target.Target("llvm")
+    target = (
+        tvm.target.Target.from_device("cuda") if device == "cuda" else tvm.target.Target("llvm")
+    )
     executable = tvm.compile(mod, target, relax_pipeline=tirsched.pipeline(target))
     model = relax.VirtualMachine(executable, tvm.device(device))
 

@@ -61,7 +61,7 @@ def shifted(width, dtype):
     def meaning(x, y):
         return torch.where(x > 0, y, F.pad(x, (8, 0, 1, 0))[:-1, :-8])
 
-    return computed(element, *[(ROWS, width)] * 3, dtype=dtype), meaning
+    return computed(element, *[(ROWS, width + 8)] * 3, dtype=dtype), meaning
 
 
 FUNCTIONS = [rms_norm, layer_norm, softmax, broadcast, shifted]

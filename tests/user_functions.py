@@ -57,6 +57,17 @@ def float32_output_with_logic(m, n, k):
     return te.create_prim_func([x, w, te.compute(y.shape, leaky)]), meaning
 
 
+def float32_residual(m, n, k):
+    m = _rows(m)
+    x, w, residual = (
+        te.placeholder((m, k), "float16"),
+        te.placeholder((n, k), "float16"),
+        te.placeholder((m, n), "float32"),
+    )
+    func = te.create_prim_func([x, w, residual, topi.add(residual, _linear(x, w))])
+    return func, lambda x, w, residual: x @ w.T + residual
+
+
 def transposed_weights_and_output(m, n, k):
     x, w = te.placeholder((_rows(m), k), "float16"), te.placeholder((k, n), "float16")
     out = topi.cast(topi.transpose(_linear(x, topi.transpose(w))), "float16")
@@ -133,6 +144,7 @@ PRODUCTS = [
     half_accumulator,
     bias_silu_residual,
     float32_output_with_logic,
+    float32_residual,
     transposed_weights_and_output,
     dequantised,
     scaled_activations,

@@ -22,6 +22,14 @@ def require_gpu(purpose: str) -> None:
         raise RuntimeError(f"{purpose} needs sm_80 or newer, and this GPU is sm_{present_arch()}")
 
 
+def detected(index: int = 0) -> Target:
+    """Inside `with target`, TVM compiles for exactly its name, and only sm_90a has wgmma."""
+    target = Target.from_device(tvm.cuda(index))
+    return (
+        Target({**target.export(), "arch": "sm_90a"}) if target.attrs["arch"] == "sm_90" else target
+    )
+
+
 def target_for(name: str | None) -> Target:
     """A named target, or the present GPU for `None`."""
-    return Target(NAMED[name]) if name else Target.from_device(tvm.cuda())
+    return Target(NAMED[name]) if name else detected()

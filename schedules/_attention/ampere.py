@@ -25,6 +25,8 @@ from tirsched.schedules._tiles.fragment import BAND, Fragment, across_row, fold
 from tirsched.schedules._tiles.shared import SharedTile
 from tirsched.schedules._tiles.split_sum import sum_parts
 
+_LONGEST_STRIDE = 2**16  # of keys between threads, so that their indices stay within int32
+
 
 def shared_bytes(problem: Problem, config: Mma) -> int:
     """The warps' partial sums, and then the outlets, reuse the slots."""
@@ -82,6 +84,15 @@ class Kernel:
                 row = attention.key_row(name, tile.sequence, j, self.work.key_head(tile), kept)
                 memory.prefetch(row(0), shared.tile_bytes(rows, attention.dim))
 
+    def _prefetch_table(self, span: Span) -> None:
+        """Into L1, a sector for each thread: every lookup holds up the copies behind it."""
+        sequence, keys = self.tile.sequence, self.config.keys
+        j = kept(
+            span.end * keys - 1 - self.cta.thread * min(8 * self.attention.page, _LONGEST_STRIDE)
+        )
+        with code.when(tirx.all(j >= span.first * keys, j < sequence.keys)):
+            code.ptx("prefetch.global.L1", tirx.address_of(self.attention.page_id(sequence, j)))
+
     def _attend(self, span: Span) -> tuple[Fragment, Softmax]:
         config, cta, width, dtype = self.config, self.cta, self.problem.width, self.attention.dtype
         rows, keys = config.rows // config.warp_rows, config.keys // config.warp_keys
@@ -98,6 +109,8 @@ class Kernel:
         self.ahead, walk = (Walk(span, self.tile, self.summary, cta.lane) for _ in range(2))
         self.pieces = copy.Pieces(self.slot, cta.thread, cta.threads)
         self.ring = copy.Ring(cta, config.slots, self.slot.size, self._fetch)
+        if self.attention.page:
+            self._prefetch_table(span)
         sums.fill(0.0)
         softmax = Softmax.start(self.attention, len(sums.lines))
         with code.repeat_while(walk.running):

@@ -148,7 +148,7 @@ class Kernel:
     def _windows(self, tile: Tile, depth: Value) -> tuple[copy.Window, copy.Window]:
         product, config = self.gemm.product, self.config
         rows = None if self.tiling.rows_are_whole else tile.row_end - tile.row
-        whole_columns = ex.static(product.columns.size % config.columns) == 0
+        whole_columns = self.tiling.columns_are_whole
         columns = None if whole_columns else ex.i32(product.columns.size) - tile.column
         depths = None if product.k % config.depth == 0 else product.k - depth
 

@@ -48,6 +48,10 @@ class Epilogue:
         self.transposed = gemm.int4 is not None
         axes = self._as_stored(product.rows, product.columns)
         self.wide = dense_along(gemm.out_load(), axes[1])
+        out = run_along(gemm.out_load(), product.columns)
+        # Two float32 columns of each of four lanes fill a sector, so they need no outlet.
+        paired = out is not None and out.alignment >= 8 and not self.transposed
+        self.direct = paired and str(product.out.dtype) == "float32"
         self.layout = None
         if self.wide and cta.gpu.hopper:
             self.layout = tma.layout_of(gemm.out_load(), *axes)
@@ -61,7 +65,11 @@ class Epilogue:
 
     def _paired_inputs(self) -> list[Run]:
         """Inputs such as a bias or a residual, of which a lane can load its two columns at once."""
-        if not self.wide or self.transposed or ex.is_conditional(self.product.result):
+        if (
+            not (self.wide or self.direct)
+            or self.transposed
+            or ex.is_conditional(self.product.result)
+        ):
             return []
         runs = (run_along(load, self.product.columns) for load in ex.loads(self.product.result))
         usable = [
@@ -86,10 +94,10 @@ class Epilogue:
                         code.ptx("prefetch.global.L2", tirx.address_of(load))
 
     def store(self, sums: Fragment, tile: Tile) -> None:
-        if not self.wide:
+        if not (self.wide or self.direct):
             return self._store_elements(sums, tile)
         for strip in self.strips(sums, tile):
-            self.put(sums, tile, strip)
+            (self.put if self.wide else self._store_pairs)(sums, tile, strip)
 
     def strips(self, sums: Fragment, tile: Tile) -> Iterator[Strip]:
         places, loaded = strip_places(sums), list[_Loaded]()
@@ -117,7 +125,7 @@ class Epilogue:
         row, column = tile.row + row, tile.column + column
         if not self.tiling.rows_are_whole:
             row = tirx.min(row, ex.i32(self.tiling.rows) - 1)
-        if ex.static(self.tiling.columns % self.tiling.tile_columns) != 0:
+        if not self.tiling.columns_are_whole:
             column = tirx.min(column, ex.i32(self.tiling.columns) - span)
         return row, column
 
@@ -153,7 +161,7 @@ class Epilogue:
                 at = self._clamped(tile, rows[half], sums.lane_column + (step + odd))
                 own = {self.product.total: totals[place], **rounded}
                 values.append(ex.substitute(self.product.at(result, tile.b, *at), own))
-            yield [halves.join(*values[:2]), halves.join(*values[2:])]
+            yield values if self.direct else [halves.join(*values[:2]), halves.join(*values[2:])]
 
     def _rounded_in_pairs(self, totals: Sequence[Expr]) -> list[dict[Var, Expr]]:
         """ptxas serialises every wgmma if their sums are rounded one at a time."""
@@ -181,8 +189,18 @@ class Epilogue:
     def _tma_store(self, b: Expr, row: Expr, column: Expr, strip: SharedTile) -> None:
         self.maps.store(strip, row, column, self.product.batch.at(b))
 
+    def _store_pairs(self, sums: Fragment, tile: Tile, strip: Strip) -> None:
+        window, whole = self._window(tile, tile.row, tile.column), self.tiling.columns_are_whole
+        for half in (0, 1):
+            row = sums.line(strip.band, half).row
+            with code.when(window.has(row, 0)):
+                for block, values in enumerate(strip.blocks):
+                    column = sums.lane_column + strip.first + block * BLOCK
+                    with code.when(whole or window.has(row, column)):
+                        memory.store_global(window.element(row, column), values[2 * half :][:2])
+
     def _store_elements(self, sums: Fragment, tile: Tile) -> None:
-        """For an output that is float32, transposed, or of a width that breaks 16-byte pieces."""
+        """For an output that is transposed, or of a width that breaks wider stores."""
         window = self._window(tile, tile.row, tile.column)
         for row, column, total in sums.elements():
             with code.when(window.has(row, column)):

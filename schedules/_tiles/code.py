@@ -49,6 +49,8 @@ def nested(wrap: Callable[[Stmt], Stmt]) -> Iterator[None]:
 def when(condition: Expr | bool) -> AbstractContextManager[None]:
     known = static(condition)
     if known is None:
+        # TVM would simplify the whole condition again for each register that is used under it.
+        condition = variable("holds", condition)
         return nested(lambda body: tirx.IfThenElse(condition, body, None))
     return nested(lambda body: body if known else tirx.Evaluate(0))
 

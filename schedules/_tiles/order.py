@@ -79,6 +79,10 @@ class Tiling:
     def rows_are_whole(self) -> bool:
         return ex.static(self.rows % self.tile_rows) == 0
 
+    @property
+    def columns_are_whole(self) -> bool:
+        return ex.static(self.columns % self.tile_columns) == 0
+
     @contextmanager
     def each(self, first: Expr, stride: Value | None) -> Iterator[Tile]:
         """Tiles `first`, `first + stride` and so on; only the first if there is no stride."""

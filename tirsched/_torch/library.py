@@ -17,6 +17,7 @@ from tirsched._logs.folder import RECORDS
 from tirsched._logs.reader import lookup_in
 from tirsched._operators.request import Arguments, kernel_function
 from tirsched._plan import plan
+from tirsched._targets import detected
 from tirsched._toolchain import cuda_version, use_pip_cuda
 from tirsched.schedules._hardware import gpu_for
 
@@ -26,10 +27,7 @@ def compiled(kernel: str, arguments: Arguments, device: torch.device) -> Callabl
     if device.type not in ("cuda", "cpu"):
         raise ValueError(f"the tensors must be on a CUDA device or the CPU, got {device}")
     on_gpu, logs = device.type == "cuda", os.environ.get("TIRSCHED_LOGS") or None
-    target, lookup = (
-        Target.from_device(tvm.cuda(device.index)) if on_gpu else Target("llvm"),
-        lookup_in(logs),
-    )
+    target, lookup = detected(device.index) if on_gpu else Target("llvm"), lookup_in(logs)
     facts = [kernel, arguments, str(target), _sources(), tvm.__version__, tvm_ffi.__version__]
     if on_gpu:
         use_pip_cuda()

@@ -1,8 +1,7 @@
-"""A MetaSchedule builder whose workers import TVM once, and build in parallel."""
+"""A MetaSchedule builder whose workers import TVM once."""
 
 import queue
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tvm
@@ -27,28 +26,24 @@ class Builder(PyBuilder):
     """Builds for `arch`, the measuring GPU's, which the target need not name."""
 
     def __init__(self, workers: list[Worker], folder: Path, arch: int) -> None:
-        self.workers, self.folder, self.arch = workers, folder, arch
+        self.folder, self.arch = folder, arch
+        self.idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in workers:
+            self.idle.put(worker)
 
     def build(self, build_inputs: list[BuilderInput]) -> list[BuilderResult]:
-        idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for worker in self.workers:
-            idle.put(worker)
+        """As many threads as there are workers may call this at once."""
+        return [self._build_one(item) for item in build_inputs]
 
-        def build_one(item: BuilderInput) -> BuilderResult:
-            worker = idle.get()
-            try:
-                worker.call(_BUILD_SECONDS, _build, item.mod, item.target, self.arch)
-                return BuilderResult(_save(worker, self.folder), None)
-            except TaskFailed as error:
-                return BuilderResult(None, str(error))
-            finally:
-                idle.put(worker)
-
-        threads = ThreadPoolExecutor(len(self.workers))
+    def _build_one(self, item: BuilderInput) -> BuilderResult:
+        worker = self.idle.get()
         try:
-            return list(threads.map(build_one, build_inputs))
+            worker.call(_BUILD_SECONDS, _build, item.mod, item.target, self.arch)
+            return BuilderResult(_save(worker, self.folder), None)
+        except TaskFailed as error:
+            return BuilderResult(None, str(error))
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+            self.idle.put(worker)
 
 
 def _save(worker: Worker, folder: Path) -> str:

@@ -2,9 +2,9 @@
 
 import os
 import tempfile
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -29,6 +29,8 @@ from tirsched.schedules._space import with_choices
 
 _MAX_BUILDERS = 16
 _FAILED = 1e10
+_Build = Future[list[ms.builder.BuilderResult]]
+_Builds = dict[str, _Build]  # by encoded configuration
 
 
 def tune(
@@ -74,65 +76,79 @@ def tune_at(
         for arch in sorted({task.case.gpu.arch for task in tasks}):
             log.note_run(_describe_run(arch, machine))
         artifacts = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tirsched-")))
-        count = min(len(os.sched_getaffinity(0)), _MAX_BUILDERS, trials)
-        builders = [stack.enter_context(closing(Worker())) for _ in range(count)]
-        for worker in builders:
+        count = min(len(os.sched_getaffinity(0)), _MAX_BUILDERS, trials * len(tasks))
+        workers = [stack.enter_context(closing(Worker())) for _ in range(count)]
+        for worker in workers:
             worker.wait_ready()
-        threads = ThreadPoolExecutor(station.width)
-        stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-        builder, batch = Builder(builders, artifacts, machine.arch), 2 * max(count, station.width)
-        session = _Session(log, builder, station, threads, batch, timeout)
-        return {task.name: session.tune(task, trials) * 1e6 for task in tasks}
+        building, measuring = ThreadPoolExecutor(count), ThreadPoolExecutor(station.width)
+        for threads in (building, measuring):
+            stack.callback(threads.shutdown, wait=False, cancel_futures=True)
+        session = _Session(log, Builder(workers, artifacts, machine.arch), building, measuring)
+        best, started = {}, deque[tuple[Task, _Builds]]()
+        for task in [*tasks, None]:
+            if task:
+                started.append((task, session.start(task, trials)))
+            # The next tasks are built while one is measured, enough to keep the cores busy.
+            while started and (not task or sum(len(b) for _, b in [*started][1:]) >= 2 * count):
+                due, builds = started.popleft()
+                best[due.name] = session.finish(
+                    due, builds, Runner(station, due.workload.text, timeout)
+                )
+        return {name: seconds * 1e6 for name, seconds in best.items()}
 
 
 class _Session:
     def __init__(
-        self,
-        log: LogWriter,
-        builder: ms.Builder,
-        station: Station,
-        threads: ThreadPoolExecutor,
-        batch: int,
-        timeout: float,
+        self, log: LogWriter, builder: ms.Builder, building: Executor, measuring: Executor
     ) -> None:
-        self._log, self._builder, self._station = log, builder, station
-        self._threads, self._batch, self._timeout = threads, batch, timeout
+        self._log, self._builder, self._building, self._measuring = (
+            log,
+            builder,
+            building,
+            measuring,
+        )
+        self._started: set[tuple[str, int]] = set()
         self._known: dict[tuple[str, int], dict[str, float]] = defaultdict(dict)
         for record in sorted(read_records(log.folder), key=lambda record: -record.seconds):
             self._known[record.problem, record.arch][record.config] = record.seconds
 
-    def tune(self, task: Task, trials: int) -> float:
+    def start(self, task: Task, trials: int) -> _Builds:
+        """Begins to build the candidates that have no record."""
+        if task.key in self._started:
+            return {}
+        self._started.add(task.key)
         times = self._known[task.key]
         if _best(times) is None:  # when everything failed, the machine was probably at fault
             times.clear()
-        configs = [config for config in task.candidates()[:trials] if config not in times]
+        func, problem = task.workload.func(), encode(task.measured.problem)
+        inputs = {
+            config: ms.builder.BuilderInput(with_choices(func, {problem: config}).mod, task.target)
+            for config in task.candidates()[:trials]
+            if config not in times
+        }
+        return {c: self._building.submit(self._builder.build, [one]) for c, one in inputs.items()}
+
+    def finish(self, task: Task, builds: _Builds, runner: ms.Runner) -> float:
+        times, progress = self._known[task.key], Progress(task.name, len(builds))
         stored = ms.database.Workload(tvm.IRModule({"main": task.func}))
-        runner = Runner(self._station, task.workload.text, self._timeout)
-        progress = Progress(task.name, len(configs))
-        for first in range(0, len(configs), self._batch):
-            batch = configs[first : first + self._batch]
-            runs = {
-                self._threads.submit(_run, runner, library): config
-                for config, library in zip(batch, self._build(task, batch), strict=True)
-            }
-            stops = []
-            for run in as_completed(runs):
-                if stop := run.exception():  # trials that other GPUs are finishing still count
-                    stops.append(stop)
-                    continue
-                times[runs[run]], error = run.result()
-                self._record(task, stored, runs[run], times[runs[run]])
-                progress.advance(_best(times), error)
-            if stops:
-                raise stops[0]
+        runs = {self._measuring.submit(_run, runner, built): c for c, built in builds.items()}
+        stops = []
+        for run in as_completed(runs):
+            if run.cancelled():
+                continue
+            if stop := run.exception():  # trials that other GPUs are finishing still count
+                stops.append(stop)
+                for waiting in runs:
+                    waiting.cancel()
+                continue
+            times[runs[run]], error = run.result()
+            self._record(task, stored, runs[run], times[runs[run]])
+            progress.advance(_best(times), error)
+        if stops:
+            raise stops[0]
         if (best := _best(times)) is None:
             raise RuntimeError(f"{task.name}: every trial in {self._log.folder} failed")
         return best
-
-    def _build(self, task: Task, configs: list[str]) -> list[ms.builder.BuilderResult]:
-        func, problem = task.workload.func(), encode(task.measured.problem)
-        candidates = [with_choices(func, {problem: config}).mod for config in configs]
-        return self._builder.build([ms.builder.BuilderInput(c, task.target) for c in candidates])
 
     def _record(
         self, task: Task, stored: ms.database.Workload, config: str, seconds: float
@@ -147,7 +163,8 @@ def _best(times: dict[str, float]) -> float | None:
     return min((seconds for seconds in times.values() if seconds < FAILED_SECONDS), default=None)
 
 
-def _run(runner: ms.Runner, library: ms.builder.BuilderResult) -> tuple[float, str | None]:
+def _run(runner: ms.Runner, built: _Build) -> tuple[float, str | None]:
+    (library,) = built.result()
     if library.error_msg:
         return _FAILED, str(library.error_msg)
     (future,) = runner.run([ms.runner.RunnerInput(library.artifact_path, "cuda", [])])
