@@ -22,7 +22,8 @@ _CYCLES_PER_US = 1650
 _EXPS_PER_CYCLE = 16  # of one SM
 _SHARED_BYTES_PER_CYCLE = 128
 _LOAD_US = 0.75  # of a load from memory, while all SMs are reading
-_MERGE_US = 3.0
+_MERGE_US, _PART_US = 2.5, 0.06
+_PREFETCHED_KEYS = 128  # of one SM; more would keep the previous kernel from ending
 
 
 class Sizes(NamedTuple):
@@ -130,7 +131,7 @@ def _mma_blocks() -> Iterator[Mma]:
     for (rows, down, across), keys, slots, spread in itertools.product(
         warps, (32, 64, 128), (2, 3, 4, 6, 8), range(MOST_SPREAD + 1)
     ):
-        for prefetch in (0, 64, 128) if rows <= 32 else (0,):
+        for prefetch in (0, 32, 64, 128) if rows <= 32 else (0,):
             yield Mma(rows, keys, down, across, slots, spread, prefetch)
 
 
@@ -177,8 +178,8 @@ def estimate_us(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> flo
     memory = _soft_max(moved / gpu.bytes_per_us, moved / in_flight * _LOAD_US)
     # A CTA's start and end are idle time, and so is the draining of what is in flight.
     ends = 0.5 * use.waves / at_once + 0.33 * in_flight / gpu.bytes_per_us
-    ends -= min(config.prefetch * at_once, 128) / 128
-    return _soft_max(compute, memory) + ends + _MERGE_US * (parts > 1)
+    ends += abs(config.prefetch * at_once - _PREFETCHED_KEYS) / _PREFETCHED_KEYS - 1
+    return _soft_max(compute, memory) + ends + (_MERGE_US + _PART_US * parts) * (parts > 1)
 
 
 @functools.cache

@@ -41,7 +41,8 @@ class GemmCase(Case[Config]):
     def kernel(self, config: Config) -> tirx.Stmt:
         with code.recording() as statements:
             if isinstance(config, Wgmma):
-                hopper.Kernel(self.gemm, self.problem, config, self.gpu).emit()
+                spared = model.producer_registers(self.problem, config)
+                hopper.Kernel(self.gemm, self.problem, config, self.gpu, spared).emit()
             else:
                 resident = model.occupancy(self.problem, self.m, config, self.gpu).ctas_per_sm
                 ampere.Kernel(self.gemm, self.problem, config, self.gpu, resident).emit()
@@ -69,7 +70,9 @@ class GemmCase(Case[Config]):
                 int(fewest_workers(use.tiles // config.cluster, use.slots // config.cluster))
                 * config.cluster
             )
-        limit = ring.consumer_registers(config.warpgroups)
+        limit = ring.consumer_registers(
+            config.warpgroups, model.producer_registers(self.problem, config)
+        )
         return {
             "form": f"Hopper: TMA, and wgmma in {config.warpgroups} warpgroups",
             **facts,

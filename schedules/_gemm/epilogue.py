@@ -65,11 +65,7 @@ class Epilogue:
 
     def _paired_inputs(self) -> list[Run]:
         """Inputs such as a bias or a residual, of which a lane can load its two columns at once."""
-        if (
-            not (self.wide or self.direct)
-            or self.transposed
-            or ex.is_conditional(self.product.result)
-        ):
+        if not (self.wide or self.direct) or ex.is_conditional(self.product.result):
             return []
         runs = (run_along(load, self.product.columns) for load in ex.loads(self.product.result))
         usable = [

@@ -31,7 +31,10 @@ def shared_bytes(problem: Problem, config: Wgmma) -> int:
 
 
 class Kernel:
-    def __init__(self, gemm: Gemm, problem: Problem, config: Wgmma, gpu: Gpu) -> None:
+    def __init__(
+        self, gemm: Gemm, problem: Problem, config: Wgmma, gpu: Gpu, producer_registers: int
+    ) -> None:
+        self.producer_registers = producer_registers
         self.problem, self.stage_bytes = problem, problem.stage_bytes(config)
         self.gemm, self.config, self.gpu = gemm, config, gpu
         self.tiling = gemm.tiling(
@@ -70,7 +73,7 @@ class Kernel:
 
     def _set_up(self, cta: launch.Cta) -> None:
         config, warps = self.config, self.config.warpgroups * 4
-        self.cta, self.roles = cta, ring.Roles(cta)
+        self.cta, self.roles = cta, ring.Roles(cta, self.producer_registers)
         self.stages = cta.shared(config.stages * self.stage_bytes, shared.ALIGNMENT)
         self.outlets = cta.shared(warps * _OUTLET_SLOTS * outlet.SLOT_BYTES, shared.ALIGNMENT)
         size = zeros.shared_bytes(self.problem, config)
@@ -88,10 +91,10 @@ class Kernel:
         fillers = 2 if self.scales else 1
         self.ring = ring.Ring(cta, config.stages, warps, config.cluster // config.split, fillers)
         self.first = cta.index // config.cluster
+        ring.publish_barriers(cta)
         if config.prefetch:
             with code.when(self.roles.warp == 2), launch.one_lane():
                 self._prefetch_weights()
-        ring.publish_barriers(cta)
         cta.await_previous_kernel(plainly_read(self.gemm))
         if config.trim and isinstance(self.tiling, GroupedTiling):
             self.stride = self.tiling.fewest_workers(self.clusters, cta.lane)

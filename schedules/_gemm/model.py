@@ -10,7 +10,7 @@ from tirsched.schedules._gemm import ampere, hopper, scales, zeros
 from tirsched.schedules._gemm.problem import Mma, Problem, Wgmma
 from tirsched.schedules._hardware import (
     MAX_THREAD_REGISTERS,
-    WARP,
+    RESERVED_SHARED,
     Gpu,
     Occupancy,
     ceil_div,
@@ -22,11 +22,13 @@ from tirsched.tir_kernels._quantize import FP8, FP8_BLOCK
 Config = Wgmma | Mma
 
 _TYPICAL_N, _TYPICAL_BATCH = 4096, 8  # stand in for symbolic sizes
-_MAX_STAGES = 12
-_SWITCHES = ("trim", "defer", "unpack", "ahead", "prefetch")
+_MAX_STAGES, _ENOUGH_STAGES = 12, 6
+_MOST_PRODUCER_REGISTERS = 88
+_PREFETCHED_STEPS, _LEAST_PREFETCHED_BYTES = 5, 7 * 1024  # smaller boxes only delay the real loads
+_SWITCHES = ("trim", "defer", "unpack", "prefetch")
 _L2_BYTES_PER_CYCLE = 48  # of one SM, while all are reading
 _SHARED_BYTES_PER_CYCLE = 128
-_UNPACKED_PER_CYCLE = 32  # int4 weights to 16 bits, at five instructions for each pair
+_UNPACKED_PER_CYCLE = 40  # int4 weights to 16 bits, at four instructions for each pair
 _NARROW_PRODUCT_CYCLES = 64  # a band of fp8 rows takes this long to read
 _CYCLES_PER_US = 1700
 _LATENCY_CYCLES = 1100  # of a load that misses L2
@@ -44,11 +46,22 @@ def registers(problem: Problem, config: Config) -> int:
     if problem.dtype == FP8:
         partials = config.partials * config.columns // config.pieces // 2
         if not problem.int4_group:
-            return sums + partials + 24 + 4 * bands
-        unpacked = 16 * (min(config.partials, bands) + config.ahead)
-        return sums + partials + unpacked + 16 + 8 * bands + 4 * zeros.token_bands(problem, config)
+            return sums + partials + 32 + 4 * bands
+        unpacked = 16 * min(config.partials, bands)
+        return sums + partials + unpacked + 24 + 12 * bands + 4 * zeros.token_bands(problem, config)
     unpacked = bands * (config.at_once // 2 + words) if words else 0
     return unpacked + (sums * 3 // 2 + 40 if config.defer else sums + 56)
+
+
+def _has_room_to_stage(problem: Problem, config: Wgmma) -> bool:
+    wanted = scales.staging_registers(problem, config)
+    left = ring.consumer_registers(config.warpgroups, wanted)
+    return wanted <= _MOST_PRODUCER_REGISTERS and registers(problem, config) <= left
+
+
+def producer_registers(problem: Problem, config: Wgmma) -> int:
+    roomy = _has_room_to_stage(problem, config)
+    return scales.staging_registers(problem, config) if roomy else ring.PRODUCER_REGISTERS
 
 
 def _sides(problem: Problem, m: int) -> tuple[int, int]:
@@ -125,7 +138,7 @@ def _column_unit(problem: Problem) -> int:
 
 
 def _format_fits(problem: Problem, config: Wgmma) -> bool:
-    if (config.prefetch and problem.grouped) or config.ahead > 1:
+    if config.prefetch and problem.grouped:
         return False
     if problem.dtype != FP8:
         # Two sets of registers take turns, so a step needs an even number of products.
@@ -158,28 +171,45 @@ def _mma_fits(problem: Problem, config: Mma) -> bool:
     )
 
 
-def _wgmma_tiles(problem: Problem, gpu: Gpu) -> Iterator[Wgmma]:
+def _wgmma_tiles(problem: Problem, m: int, gpu: Gpu) -> Iterator[Wgmma]:
     clusters = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8)]
     shapes = [(64, 1), (128, 2), (192, 3), (256, 2)]
     fp8 = problem.dtype == FP8
     depths = (FP8_BLOCK,) if fp8 else (64, 128, 256) if problem.int4_group else (64,)
-    endings = [(0, p, q) for p in (1, 2) for q in (2, 1)] if fp8 else [(0, 1, 1), (1, 1, 1)]
     for (rows, warpgroups), columns, cluster, depth in itertools.product(
         shapes, range(16, 257, 8), clusters, depths
     ):
-        bare = Wgmma(rows, columns, warpgroups, 0, depth, *cluster)
-        if rows // WARP * scales.row_words(problem, depth) > scales.MOST_LOADED:
-            continue
-        fixed = hopper.shared_bytes(problem, bare)
-        stage = hopper.shared_bytes(problem, dataclasses.replace(bare, stages=1)) - fixed
-        stages = min((gpu.shared_per_cta - fixed) // stage, _MAX_STAGES)
-        # A wave reads least from memory when its tiles form a square.
-        left, right = problem.bits
-        band = max(2 ** int(math.log2(gpu.sms * columns * right / (rows * left)) / 2), 2)
-        for defer, pieces, partials in endings:
-            yield dataclasses.replace(
-                bare, stages=stages, band=band, defer=defer, pieces=pieces, partials=partials
-            )
+        tile = _completed(problem, m, Wgmma(rows, columns, warpgroups, 0, depth, *cluster), gpu)
+        yield from (c for c in _endings(problem, tile) if _has_room_to_stage(problem, c))
+
+
+def _endings(problem: Problem, tile: Wgmma) -> list[Wgmma]:
+    """The ways in which sums leave the tensor cores."""
+    if problem.dtype != FP8:
+        return [tile] if problem.int4_group else [tile, dataclasses.replace(tile, defer=1)]
+    in_turn = tile if _has_room_to_stage(problem, tile) else dataclasses.replace(tile, pieces=2)
+    return [in_turn, dataclasses.replace(tile, pieces=2, partials=2)]
+
+
+def _completed(problem: Problem, m: int, bare: Wgmma, gpu: Gpu) -> Wgmma:
+    """With the choices that follow from its tile."""
+    fixed, (left, right) = hopper.shared_bytes(problem, bare), problem.bits
+    stage = hopper.shared_bytes(problem, dataclasses.replace(bare, stages=1)) - fixed
+    stages = (gpu.shared_per_cta - fixed) // stage
+    # A CTA that takes half an SM lets the next kernel's set itself up meanwhile.
+    in_half = (gpu.shared_per_sm // 2 - RESERVED_SHARED - fixed) // stage
+    if problem.dtype == FP8 and bare.warpgroups == 1 and in_half >= _ENOUGH_STAGES:
+        stages = in_half
+    # A wave reads least from memory when its tiles form a square.
+    band = max(2 ** int(math.log2(gpu.sms * bare.columns * right / (bare.rows * left)) / 2), 2)
+    config = dataclasses.replace(bare, stages=min(stages, _MAX_STAGES), band=band)
+    if problem.dtype == FP8:
+        config = dataclasses.replace(config, unrolled=2 if problem.int4_group else 4)  # more spill
+    elif problem.int4_group and bare.columns <= 64 and bare.rows == wgmma.ROWS * bare.warpgroups:
+        config = dataclasses.replace(config, at_once=bare.depth // 2)  # short products hide little
+    weights = (bare.rows * left if problem.int4_group else bare.columns * right) * bare.depth // 8
+    streaming = m <= 256 and not problem.grouped and weights >= _LEAST_PREFETCHED_BYTES
+    return dataclasses.replace(config, prefetch=_PREFETCHED_STEPS * streaming)
 
 
 def _mma_tiles() -> Iterator[Mma]:
@@ -209,16 +239,19 @@ def _zeros_cycles(problem: Problem, config: Wgmma, products: float) -> float:
 
 
 def _promotion_cycles(problem: Problem, config: Wgmma) -> float:
-    """Promoting a piece hides only behind another product."""
+    """What promoting the pieces adds to a step. It hides only behind another product."""
     # A tile that may begin inside a block of scales selects between two, once for each grain.
     grain = math.gcd(config.columns, FP8_BLOCK)
-    selects = 8 / grain if problem.block_scales and grain < min(config.columns, FP8_BLOCK) else 0
-    work = config.rows * config.columns / 64 * (1 + selects)
-    return work / (config.warpgroups * config.partials) ** 2
+    selecting = problem.block_scales and grain < min(config.columns, FP8_BLOCK)
+    bands = config.rows // config.warpgroups // wgmma.ROWS
+    work = bands * config.columns * (1 + selecting * 32 / grain)
+    return (
+        150 + work / (2 if config.warpgroups > 1 else config.partials) + 40 * (config.partials - 1)
+    )
 
 
 def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
-    """For rank, not absolute time. The constants of 16-bit products are fitted to an H100."""
+    """For rank, not absolute time. The constants are fitted to an H100."""
     use = occupancy(problem, m, config, gpu)
     rows, columns, depth = config.rows, config.columns, config.depth
     cores = 2 * rows * columns * depth / gpu.flops_per_cycle
@@ -232,9 +265,14 @@ def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
         read = rows // wgmma.ROWS * (wgmma.ROWS * left * config.pieces + columns * right)
         steps, in_turn, at_once = ceil_div(steps, config.split), use.waves, 1
         step_overhead = 90 * (config.warpgroups > 2) + unpacking / 4
+        if problem.int4_group and problem.dtype != FP8:
+            step_overhead += 40 * depth / config.at_once / config.warpgroups
         if problem.dtype == FP8:
-            cores += _zeros_cycles(problem, config, cores)
-            step_overhead += _promotion_cycles(problem, config)
+            cores += (
+                _zeros_cycles(problem, config, cores)
+                + _promotion_cycles(problem, config)
+                + unpacking
+            )
         finish = 300 + rows * columns / 48 / (use.waves if config.defer else 1)
         if config.split > 1:
             finish += 900 * config.split + rows * columns / 2
@@ -265,7 +303,7 @@ def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
 @functools.cache
 def candidates(problem: Problem, m: int, gpu: Gpu) -> list[Config]:
     tiles: list[Config] = [
-        *(_wgmma_tiles(problem, gpu) if gpu.hopper and problem.tma else _mma_tiles())
+        *(_wgmma_tiles(problem, m, gpu) if gpu.hopper and problem.tma else _mma_tiles())
     ]
     legal = [config for config in tiles if fits(problem, config, gpu)]
     return sorted(legal, key=lambda config: estimate_us(problem, m, config, gpu))

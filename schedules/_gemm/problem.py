@@ -67,7 +67,7 @@ class Wgmma:
     pieces: int = 1  # fp8: parts of the columns that are promoted one after another
     partials: int = 1  # fp8: sets of registers for those parts' sums
     at_once: int = 32  # int4 with 16 bits: the depth of each product, which is unpacked together
-    ahead: int = 0  # int4 with fp8: read the next step's weights during this one's last product
+    unrolled: int = 1  # fp8: steps in one turn of the loop, if they divide the sum
     prefetch: int = 0  # steps of weights that move to L2 while the previous kernel ends
 
     @property

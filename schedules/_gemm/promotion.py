@@ -12,7 +12,7 @@ from tvm.tirx import Expr
 
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._gemm.steps import Stream
-from tirsched.schedules._gemm.zeros import Zeros
+from tirsched.schedules._gemm.zeros import PERIOD, Zeros
 from tirsched.schedules._hardware import ceil_div
 from tirsched.schedules._tiles import code, nibbles, wgmma
 from tirsched.schedules._tiles.fragment import Fragment, Operand, empty_operand
@@ -35,20 +35,24 @@ class _Term(NamedTuple):
 
 
 class Promotion:
+    """Each step awaits the next one's stage while its own last product runs."""
+
     def __init__(self, stream: Stream, sums: Fragment, zeros: Zeros | None) -> None:
         self.stream, self.config, self.sums, self.zeros = stream, stream.config, sums, zeros
         self.width = self.config.columns // self.config.pieces
 
     def run(self, tile: Tile, count: Expr) -> None:
-        stream, sums = self.stream, self.sums
+        stream, sums, config = self.stream, self.sums, self.config
+        with code.when(count > 0):
+            stream.ring.await_full(stream.at)
         operands = _Int4(stream, sums, self.zeros) if stream.gemm.int4 else _Fp8(stream, sums, tile)
-        partials = [
-            Fragment.empty(1, self.width, sums.lane, 0) for _ in range(self.config.partials)
-        ]
+        partials = [Fragment.empty(1, self.width, sums.lane, 0) for _ in range(config.partials)]
         sums.fill(0.0)
-        with code.loop(count, "step", unroll=False) as step:
-            self._step(operands, partials, step, count)
-            stream.at.advance()
+        share, rest = divmod(ceil_div(stream.gemm.product.k, config.depth), config.split)
+        unrolled = math.gcd(config.unrolled, 1 if rest else share, PERIOD)
+        with code.loop(count // unrolled, "turn", unroll=False) as turn:
+            for step in (turn * unrolled + at for at in range(unrolled)):
+                self._step(operands, partials, step, count)
             if self.zeros:
                 self.zeros.add_if_due(sums, step, count)
 
@@ -77,10 +81,14 @@ class Promotion:
         for job, (term, column) in enumerate(jobs):
             partial, last = partials[job % len(partials)], job == len(jobs) - 1
             if last:
-                operands.look_ahead(step + 1 < count)
+                slot = code.variable("slot", stream.at.slot)
+                stream.at.advance()
+                with code.when(step + 1 < count):
+                    stream.ring.await_full(stream.at)
             wgmma.wait(len(running) - 1 - running.index(job), partial)
             if last:
-                stream.ring.release(stream.at.slot)
+                stream.ring.release(slot)
+                operands.read_next()
             self._add(term, column, partial)
             if job + len(partials) < len(jobs):
                 start(job + len(partials))
@@ -109,7 +117,6 @@ class _Fp8:
 
     def terms(self) -> list[_Term]:
         stream = self._stream
-        stream.ring.await_full(stream.at)
 
         def left(band: int) -> SharedTile:
             return stream.own_rows.moved(stream.offset).row_range(band * wgmma.ROWS, wgmma.ROWS)
@@ -130,7 +137,7 @@ class _Fp8:
         own = self._factors[line][block : block + 2]
         return code.select(self._start >= FP8_BLOCK - within if within else False, own[-1], own[0])
 
-    def look_ahead(self, more: Expr) -> None:
+    def read_next(self) -> None:
         pass
 
 
@@ -142,23 +149,18 @@ class _Int4:
         self._nibbles = nibbles.NibbleReader(stream.x, sums.lane, sums.first_row)
         if zeros:
             zeros.begin_tile(sums)
-        if stream.config.ahead:
-            stream.ring.await_full(stream.at)
-            self._coming = self._spread(stream.offset, 0)
+        self._first_band = self._levels(0)
 
-    def _spread(self, offset: Expr, band: int) -> list[list[Expr]]:
-        return [self._nibbles.in_bytes(offset, band * wgmma.ROWS, at) for at in _SLICES]
+    def _levels(self, band: int) -> Operand:
+        slices = (
+            self._nibbles.as_e4m3(self._stream.offset, band * wgmma.ROWS, at) for at in _SLICES
+        )
+        return [list(slices)]
 
     def terms(self) -> list[_Term]:
-        stream = self._stream
-        if not stream.config.ahead:
-            stream.ring.await_full(stream.at)
-
         @functools.cache
         def levels(band: int) -> Operand:
-            early = stream.config.ahead and band == 0
-            slices = self._coming if early else self._spread(stream.offset, band)
-            return [[[*map(nibbles.as_e4m3, words)] for words in slices]]
+            return self._levels(band) if band else self._first_band
 
         def ones(_: int) -> Operand:
             return [empty_operand(1, 16, fill=nibbles.E4M3_ONES)[0] * len(_SLICES)]
@@ -176,13 +178,8 @@ class _Int4:
         if self._zeros:
             self._zeros.keep([zero for _, zero in self._scales], step)
 
-    def look_ahead(self, more: Expr) -> None:
-        """Reads the next step's first weights while this one's last product runs."""
-        if not self._stream.config.ahead:
-            return
-        following = self._stream.at.following()
-        with code.when(more):
-            self._stream.ring.await_full(following)
-            slices = self._spread(following.slot * self._stream.stage_bytes, 0)
-            for register, word in zip(chain(*self._coming), chain(*slices), strict=True):
-                code.assign(register, word)
+    def read_next(self) -> None:
+        """Its loads hide behind the last piece's additions. Past a tile's end it goes unused."""
+        (registers,), (words,) = self._first_band, self._levels(0)
+        for register, word in zip(chain(*registers), chain(*words), strict=True):
+            code.assign(register, word)

@@ -10,16 +10,16 @@ from tvm.tirx import Expr
 
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._gemm.problem import Gemm, Problem, Wgmma
-from tirsched.schedules._hardware import WARP, ceil_div
+from tirsched.schedules._hardware import WARP, ceil_div, round_up
+from tirsched.schedules._product.operands import run_along
 from tirsched.schedules._tiles import code, halves, launch, memory, nibbles, wgmma
 from tirsched.schedules._tiles.code import Value
 from tirsched.schedules._tiles.fragment import BAND, Fragment
 from tirsched.schedules._tiles.order import Tile
-from tirsched.schedules._tiles.ring import Position, Ring
+from tirsched.schedules._tiles.ring import PRODUCER_REGISTERS, Position, Ring
 from tirsched.tir_kernels._quantize import FP8, FP8_BLOCK
 
-LOADING_WARPS = 3
-MOST_LOADED = 16  # values that a lane of those warps has registers for
+_LOADING_WARPS = 3
 _COLUMN_BLOCKS = 4  # that a tile can reach into, rounded up to one load
 _PREFETCHED_STEPS = 4
 _WIDEST = 4  # words of one access
@@ -36,6 +36,12 @@ def row_words(problem: Problem, depth: int) -> int:
 def stage_bytes(problem: Problem, config: Wgmma) -> int:
     words = config.rows * row_words(problem, config.depth)
     return 4 * (words + _COLUMN_BLOCKS * problem.block_scales)
+
+
+def staging_registers(problem: Problem, config: Wgmma) -> int:
+    """Of a thread that stages them."""
+    loaded = config.rows // WARP * row_words(problem, config.depth)
+    return max(round_up(24 + 2 * loaded, 8), PRODUCER_REGISTERS)
 
 
 def _loads(gemm: Gemm, b: Expr, row: Expr, first: Expr, depth: int) -> list[Expr]:
@@ -102,7 +108,7 @@ class Staged:
         self._gemm, self._config, self._base = gemm, config, base
         self._size, self._words = stage_bytes(problem, config), row_words(problem, config.depth)
         # With fewer stages, a warp could mistake the lap before last for the one that it awaits.
-        self.warps = min(LOADING_WARPS, config.stages)
+        self.warps = min(_LOADING_WARPS, config.stages)
 
     def _pair(self, slot: Expr, pair: Expr) -> Expr:
         return self._base + slot * self._size + pair * (8 * self._words)
@@ -110,14 +116,24 @@ class Staged:
     def _columns(self, slot: Expr) -> Expr:
         return self._pair(slot, self._config.rows // 2)
 
+    def _load(self, loads: list[Expr]) -> list[Expr]:
+        """q4f16_1's scales lie side by side, and one access takes all of a row's."""
+        int4, product, size = self._gemm.int4, self._gemm.product, 2 * len(loads)
+        run = run_along(int4.scale, product.depth) if int4 else None
+        whole = product.k % self._config.depth == 0
+        if not (run and whole and run.item_bytes == 2 and 4 <= size <= run.alignment):
+            return [code.variable("scale", load) for load in loads]
+        words = code.registers("scales", size // 4)
+        memory.load_global(words, loads[0])
+        return [halves.unpack(ex.dtype_of(run.load), word, odd) for word in words for odd in (0, 1)]
+
     def fill(self, ring: Ring, at: Position, tile: Tile, step: Expr) -> None:
         """One whole warp. Its loads are under way while it waits for the slot."""
         gemm, depth, lane = self._gemm, self._config.depth, ring.cta.lane
         first, loaded = code.kept(step * depth), []
         for band, down in itertools.product(range(0, self._config.rows, wgmma.ROWS), (0, 8)):
             row = _real_row(gemm, tile, band + down + lane // 8 * BAND + lane % 8)
-            loads = _loads(gemm, tile.b, row, first, depth)
-            loaded.append([code.variable("scale", load) for load in loads])
+            loaded.append(self._load(_loads(gemm, tile.b, row, first, depth)))
         if gemm.scales:
             block, last = lane % _COLUMN_BLOCKS, ex.i32(gemm.product.columns.size) - 1
             column = code.kept(tirx.min(tile.column + FP8_BLOCK * block, last))

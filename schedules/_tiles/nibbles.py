@@ -24,11 +24,6 @@ def unit(dtype: str) -> float:
     return {"float16": 1.0, "bfloat16": 2.0**-6}.get(dtype, 2.0**-9)
 
 
-def as_e4m3(word: Expr) -> Expr:
-    """`(nibble + E4M3_EXCESS) * unit`, as e4m3's first 16 codes are evenly spaced."""
-    return code.computed("lop3.b32", "uint32", word, u32(0x0F0F0F0F), u32(0x08080808), _AND_XOR)
-
-
 class NibbleReader:
     """A warp's rows from `first_row` on. Each call gives one instruction's four registers."""
 
@@ -38,14 +33,16 @@ class NibbleReader:
         self._cursor = tile.cursor(first_row + lane // 4, first_depth // PER_ITEM)
         self._place = lane % 4
 
-    def in_bytes(self, offset: Value, row: int, step: int) -> list[Expr]:
-        """32 of depth for `as_e4m3`, a nibble at the bottom of each byte."""
+    def as_e4m3(self, offset: Value, row: int, step: int) -> list[Expr]:
+        """32 of depth: `(nibble + E4M3_EXCESS) * unit`, as e4m3's first codes are evenly spaced."""
         own_word = self._cursor.offset + self._place // 2 * 4
         cursor, words = Cursor(self._cursor.tile.moved(offset), own_word), []
         own_bytes = self._place % 2 * 0x2222 + 0x5140  # of the word and the shifted word, in turn
         for depth, down in itertools.product((32 * step, 32 * step + 16), (0, 8)):
             (word,) = memory.load_shared(cursor.address(row + down, depth // PER_ITEM), 1)
-            words.append(halves.permute(word, word >> u32(4), own_bytes))
+            spread = halves.permute(word, word >> u32(4), own_bytes)
+            masks = u32(0x0F0F0F0F), u32(0x08080808)
+            words.append(code.computed("lop3.b32", "uint32", spread, *masks, _AND_XOR))
         return words
 
 

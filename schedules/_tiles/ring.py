@@ -1,6 +1,5 @@
 """The staged pipeline on Hopper: a ring of slots between a producer warp and consumer warps."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,6 +12,7 @@ from tirsched.schedules._tiles.code import Value
 from tirsched.schedules._tiles.wgmma import WARPGROUP
 
 _BARRIER = 8
+PRODUCER_REGISTERS = 40
 
 
 def barrier_bytes(stages: int) -> int:
@@ -30,12 +30,6 @@ class Position:
         wraps = code.variable("wraps", self.slot == self.stages - 1)
         code.assign(self.lap, code.select(wraps, self.lap ^ 1, self.lap))
         code.assign(self.slot, code.select(wraps, 0, self.slot + 1))
-
-    def following(self) -> "Position":
-        other = copy.copy(self)
-        other.slot, other.lap = code.variable("slot", self.slot), code.variable("lap", self.lap)
-        other.advance()
-        return other
 
 
 class Ring:
@@ -123,7 +117,7 @@ def publish_barriers(cta: launch.Cta) -> None:
 class Roles:
     """Warpgroup 0 produces, and gives most of its registers to the others, which consume."""
 
-    def __init__(self, cta: launch.Cta, producer_registers: int = 40) -> None:
+    def __init__(self, cta: launch.Cta, producer_registers: int = PRODUCER_REGISTERS) -> None:
         self.warp = cta.uniform_warp()
         self.consumers = cta.threads // WARPGROUP - 1
         self._producer_registers = producer_registers
@@ -172,7 +166,7 @@ class Turns:
             self.take()
 
 
-def consumer_registers(consumers: int, producer_registers: int = 40) -> int:
+def consumer_registers(consumers: int, producer_registers: int = PRODUCER_REGISTERS) -> int:
     """The registers of each consumer thread: the CTA's own, less the producer's."""
     if consumers == 1:
         return 255
