@@ -26,6 +26,7 @@ WORKLOADS = (
 )
 
 
+@torch.inference_mode()
 def microseconds(call: Callable[..., object], *arguments: torch.Tensor) -> float:
     samples = []
     for _ in range(ROUNDS):

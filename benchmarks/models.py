@@ -118,6 +118,7 @@ def measure(
     got["prefill"] = model.logits(tokens)
 
     peers = {"prefill": "transformers" if is_llama else "transformers+mamba-ssm"}
+    calls: dict[str, tuple[Callable[[], object], int]]  # each with its count in a turn
     calls = {peers["prefill"]: (lambda: int(peer(ids, logits_to_keep=1).logits.argmax()), 1)}
     if isinstance(model, Llama):
         memory = torch.ones(bytes_per_token(model, context) // 4, device=device)

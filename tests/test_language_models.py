@@ -19,7 +19,9 @@ from tirsched._toolchain import compile_source
 from tirsched.schedules._hardware import gpu_for
 
 sys.path += [str(ROOT / "examples"), str(ROOT / "benchmarks")]
-import models as benchmark
+with pytest.MonkeyPatch.context() as patch:  # transformers would give it the CPU's tensors too
+    patch.setitem(sys.modules, "mamba_ssm", None)
+    import models as benchmark
 from llama_model import GROUP, Llama
 from mamba2_model import Mamba2
 

@@ -170,6 +170,32 @@ def test_strides_alignment_and_parameters_are_handled(device):
         assert torch_ops.gemv(x[:0], w).shape == (0, 8)
 
 
+@both_devices
+def test_a_fault_is_handled_after_a_good_call_with_the_same_shapes(device):
+    def after_a_good_call(rows):
+        x, w = X.repeat(rows, 1).to(device), W.to(device)
+        for _ in range(2):
+            assert torch.equal(torch_ops.gemv(x, w), x)
+        return x, w
+
+    x, w = after_a_good_call(2)
+    assert torch.equal(torch_ops.gemv(x.T.contiguous().T, w), x)
+    x, w = after_a_good_call(3)
+    assert torch.equal(torch_ops.gemv(torch.cat([x[0, :1], x.flatten()])[1:].view_as(x), w), x)
+    x, w = after_a_good_call(4)
+    assert torch.equal(torch_ops.gemv(x.bfloat16(), w.bfloat16()), x.bfloat16())
+    faults = {
+        "w must be float16": w.float(),
+        "w must be on": w.to("cpu" if device == "cuda" else "meta"),
+        "w must be a tensor": w.shape,
+        "w must not require": torch.nn.Parameter(w),
+    }
+    for rows, (message, wrong) in enumerate(faults.items(), 5):
+        x, _ = after_a_good_call(rows)
+        with pytest.raises(ValueError, match=message):
+            torch_ops.gemv(x, wrong)
+
+
 def test_a_strided_state_is_refused_since_a_copy_would_lose_the_update():
     _, tensors, _ = case(f"ssd_step:{SCAN},d=full", "cpu")
     tensors["state"] = tensors["state"].mT.contiguous().mT

@@ -31,6 +31,7 @@ FAMILIES = {
     "int4": ["gemm_int4:m=70,n=136,k=224,group=32", "gemm_int4:m=3,n=35,k=4096"],
     "fp8": [
         "gemm_fp8:m=70,n=264,k=400",
+        "gemm_fp8:m=200,n=264,k=512",
         "grouped_gemm_fp8:groups=3,m=8,n=136,k=256",
         "gemm_int4:m=1000,n=2120,k=1152,dtype=float8_e4m3fn",
     ],

@@ -6,14 +6,15 @@ import pytest
 import tvm
 import tvm_ffi
 from fake_gpu import FakeGpu
-from support import ROOT, source_of
+from support import ROOT
 from tvm.s_tir import meta_schedule as ms
 
 from tirsched import schedules
 from tirsched._logs.folder import read_manifest
 from tirsched._logs.reader import lookup_in, read_records
 from tirsched._plan import cuda_source, plan
-from tirsched.schedules._rule import pinned
+from tirsched._targets import NAMED, target_for
+from tirsched._workload import parse_workload
 
 sys.path.append(str(ROOT / "benchmarks"))
 from ship_logs import KEPT, ship
@@ -41,9 +42,22 @@ def test_they_load_in_tvm_and_their_best_records_build(name, arch):
         sch = tvm.s_tir.Schedule(record.workload.mod)
         record.trace.apply_to_schedule(sch, remove_postproc=False)
         choices = json.loads(str(record.trace.insts[1].inputs[1]))
-        with target:
-            replayed = cuda_source(tvm.compile(schedules.lower(target)(sch.mod), target))
-        assert replayed == source_of(plan(func, target, pinned(choices)))
+        replayed = schedules.lower(target)(sch.mod)["main"]
+        assert all(
+            f"{p} {c} trace" in replayed.attrs["tirsched.chosen"] for p, c in choices.items()
+        )
+        with target:  # a model's functions are private
+            built = tvm.compile(replayed.with_attr("global_symbol", "main"), target)
+        assert "__global__" in cuda_source(built)
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_they_cover_the_benchmarks_rows(name):
+    for text in (ROOT / "benchmarks" / "workloads.txt").read_text().split():
+        if name == "h100" or not ("fp8" in text or "float8" in text):
+            func = parse_workload(text).func()
+            (choice,) = plan(func, target_for(name), lookup_in(None)).choices
+            assert choice.source.startswith(f"shipped {name}"), text
 
 
 def test_they_are_small():

@@ -158,13 +158,16 @@ class Kernel:
 
     def _stage_scales(self, staged: scales.Staged) -> None:
         warp, at, turn = self.roles.warp, self.ring.start(), code.variable("turn", 1)
-        with code.when(warp > 0), self.tiling.each(self.first, self.stride) as whole:
+        loading = tirx.all(warp > 0, warp <= staged.warps)
+        with code.when(loading), self.tiling.each(self.first, self.stride) as whole:
             tile, (first, count) = self._own(whole), self._steps(whole)
-            with code.loop(count, "step", unroll=False) as step:
-                with code.when(turn == warp):
-                    staged.fill(self.ring, at, tile, first + step)
+            with code.loop(count // staged.steps, "turn", unroll=False) as index:
+                with code.when(staged.warps == 1 or turn == warp):
+                    staged.fill(self.ring, at, tile, first + index * staged.steps)
+                with code.when(staged.warps > 1 and turn != warp):
+                    for _ in range(staged.steps):
+                        at.advance()
                 code.assign(turn, code.select(turn == staged.warps, 1, turn + 1))
-                at.advance()
 
     def _consume(self) -> None:
         config, cta, warp = self.config, self.cta, self.roles.consumer_warp

@@ -46,7 +46,7 @@ def registers(problem: Problem, config: Config) -> int:
     if problem.dtype == FP8:
         partials = config.partials * config.columns // config.pieces // 2
         if not problem.int4_group:
-            return sums + partials + 32 + 4 * bands
+            return sums + partials + 24 + 8 * bands
         unpacked = 16 * min(config.partials, bands)
         return sums + partials + unpacked + 24 + 12 * bands + 4 * zeros.token_bands(problem, config)
     unpacked = bands * (config.at_once // 2 + words) if words else 0
@@ -212,7 +212,7 @@ def _completed(problem: Problem, m: int, bare: Wgmma, gpu: Gpu) -> Wgmma:
     return dataclasses.replace(config, prefetch=_PREFETCHED_STEPS * streaming)
 
 
-def _mma_tiles() -> Iterator[Mma]:
+def _mma_tiles(problem: Problem) -> Iterator[Mma]:
     warp_tiles = [(64, 64), (64, 32), (32, 64), (32, 32), (16, 64), (16, 32)]
     warps = [
         (2, 4, 1),
@@ -226,6 +226,8 @@ def _mma_tiles() -> Iterator[Mma]:
         (1, 2, 4),
         (2, 1, 4),
     ]
+    if problem.int4_group:  # warps that are side by side unpack the same weights
+        warp_tiles, warps = [*warp_tiles, (16, 128)], [*warps, (4, 1, 1), (8, 1, 1)]
     for (rows, columns), (down, across, split), depth, stages in itertools.product(
         warp_tiles, warps, (32, 64), (3, 4)
     ):
@@ -278,7 +280,9 @@ def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
             finish += 900 * config.split + rows * columns / 2
     else:
         fetched = present_rows + columns * right
-        read = rows * config.warp_columns + columns * config.warp_rows
+        read = rows * left * config.warp_columns + columns * config.warp_rows
+        if problem.int4_group:  # each warp loads its own scales, and unpacks between its products
+            cores += (unpacking + rows * config.split) * config.warp_columns
         in_turn = ceil_div(use.tiles, gpu.sms)
         at_once = min(use.ctas_per_sm, in_turn)
         step_overhead = 150 / at_once
@@ -303,7 +307,7 @@ def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
 @functools.cache
 def candidates(problem: Problem, m: int, gpu: Gpu) -> list[Config]:
     tiles: list[Config] = [
-        *(_wgmma_tiles(problem, m, gpu) if gpu.hopper and problem.tma else _mma_tiles())
+        *(_wgmma_tiles(problem, m, gpu) if gpu.hopper and problem.tma else _mma_tiles(problem))
     ]
     legal = [config for config in tiles if fits(problem, config, gpu)]
     return sorted(legal, key=lambda config: estimate_us(problem, m, config, gpu))

@@ -1,5 +1,6 @@
 """The GEMM description, and the configurations of its two forms."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -8,6 +9,7 @@ from tvm.tirx import Buffer, Expr
 
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._gemv.problem import SYMBOLIC, weight_run
+from tirsched.schedules._hardware import ceil_div
 from tirsched.schedules._product.description import Axes, Product
 from tirsched.schedules._tiles import tma
 from tirsched.schedules._tiles.order import GroupedTiling, Tiling
@@ -77,6 +79,11 @@ class Wgmma:
     @property
     def cluster(self) -> int:
         return self.cluster_rows * self.cluster_columns * self.split
+
+    def turn(self, k: int) -> int:
+        """How many steps are unrolled: 1, 2 or 4, which divide each CTA's share of them."""
+        share, rest = divmod(ceil_div(k, self.depth), self.split)
+        return math.gcd(self.unrolled, 1 if rest else share, 4)
 
 
 @dataclass(frozen=True)

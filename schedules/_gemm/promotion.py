@@ -12,7 +12,7 @@ from tvm.tirx import Expr
 
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._gemm.steps import Stream
-from tirsched.schedules._gemm.zeros import PERIOD, Zeros
+from tirsched.schedules._gemm.zeros import Zeros
 from tirsched.schedules._hardware import ceil_div
 from tirsched.schedules._tiles import code, nibbles, wgmma
 from tirsched.schedules._tiles.fragment import Fragment, Operand, empty_operand
@@ -35,7 +35,10 @@ class _Term(NamedTuple):
 
 
 class Promotion:
-    """Each step awaits the next one's stage while its own last product runs."""
+    """Each step awaits the next one's stage, and reads from it, while its own last product runs.
+
+    What is read past a tile's last step goes unused.
+    """
 
     def __init__(self, stream: Stream, sums: Fragment, zeros: Zeros | None) -> None:
         self.stream, self.config, self.sums, self.zeros = stream, stream.config, sums, zeros
@@ -48,8 +51,7 @@ class Promotion:
         operands = _Int4(stream, sums, self.zeros) if stream.gemm.int4 else _Fp8(stream, sums, tile)
         partials = [Fragment.empty(1, self.width, sums.lane, 0) for _ in range(config.partials)]
         sums.fill(0.0)
-        share, rest = divmod(ceil_div(stream.gemm.product.k, config.depth), config.split)
-        unrolled = math.gcd(config.unrolled, 1 if rest else share, PERIOD)
+        unrolled = config.turn(stream.gemm.product.k)
         with code.loop(count // unrolled, "turn", unroll=False) as turn:
             for step in (turn * unrolled + at for at in range(unrolled)):
                 self._step(operands, partials, step, count)
@@ -77,7 +79,7 @@ class Promotion:
             elif self.zeros:
                 self.zeros.start_sums(right, step)
                 running.append(None)
-        operands.load_scales(step)
+        operands.begin_step(step)
         for job, (term, column) in enumerate(jobs):
             partial, last = partials[job % len(partials)], job == len(jobs) - 1
             if last:
@@ -85,10 +87,11 @@ class Promotion:
                 stream.at.advance()
                 with code.when(step + 1 < count):
                     stream.ring.await_full(stream.at)
+                operands.next_scales()
             wgmma.wait(len(running) - 1 - running.index(job), partial)
             if last:
                 stream.ring.release(slot)
-                operands.read_next()
+                operands.next_weights()
             self._add(term, column, partial)
             if job + len(partials) < len(jobs):
                 start(job + len(partials))
@@ -114,6 +117,15 @@ class _Fp8:
         self._start = ex.i32(0) if aligned else code.kept(tile.column % FP8_BLOCK)
         self._grain = math.gcd(width, FP8_BLOCK)  # of starts: columns this close share a select
         self._blocks = ceil_div(width, FP8_BLOCK) + (not aligned)
+        self._coming = self._read_factors()
+
+    def _read_factors(self) -> list[list[Expr]]:
+        scales, slot = self._stream.scales, self._stream.at.slot
+        if scales is None:
+            return []
+        rows = [tirx.reinterpret("float32", word) for (word,) in scales.lines(slot, self._sums)]
+        columns = scales.column_blocks(slot, self._blocks)
+        return [[code.variable("coming", r * c) for c in columns] for r in rows]
 
     def terms(self) -> list[_Term]:
         stream = self._stream
@@ -123,12 +135,8 @@ class _Fp8:
 
         return [_Term(band, left, self._factor) for band in range(len(self._sums.bands))]
 
-    def load_scales(self, step: Expr) -> None:
-        if scales := self._stream.scales:
-            slot = self._stream.at.slot
-            rows = [tirx.reinterpret("float32", w) for (w,) in scales.lines(slot, self._sums)]
-            columns = scales.column_blocks(slot, self._blocks)
-            self._factors = [[code.variable("factor", r * c) for c in columns] for r in rows]
+    def begin_step(self, step: Expr) -> None:
+        self._factors = [[code.variable("factor", one) for one in line] for line in self._coming]
 
     def _factor(self, line: int, column: int) -> Expr | float:
         if not self._stream.scales:
@@ -137,7 +145,10 @@ class _Fp8:
         own = self._factors[line][block : block + 2]
         return code.select(self._start >= FP8_BLOCK - within if within else False, own[-1], own[0])
 
-    def read_next(self) -> None:
+    def next_scales(self) -> None:
+        _assign_all(self._coming, self._read_factors())
+
+    def next_weights(self) -> None:
         pass
 
 
@@ -171,15 +182,21 @@ class _Int4:
         parts = (0,) if self._zeros else (0, 1)
         return [term(band, which) for band in range(len(self._sums.bands)) for which in parts]
 
-    def load_scales(self, step: Expr) -> None:
+    def begin_step(self, step: Expr) -> None:
         assert self._stream.scales is not None
         lines = self._stream.scales.lines(self._stream.at.slot, self._sums)
         self._scales = [[tirx.reinterpret("float32", word) for word in line] for line in lines]
         if self._zeros:
             self._zeros.keep([zero for _, zero in self._scales], step)
 
-    def read_next(self) -> None:
-        """Its loads hide behind the last piece's additions. Past a tile's end it goes unused."""
-        (registers,), (words,) = self._first_band, self._levels(0)
-        for register, word in zip(chain(*registers), chain(*words), strict=True):
-            code.assign(register, word)
+    def next_scales(self) -> None:
+        pass  # it has no registers for two steps' scales
+
+    def next_weights(self) -> None:
+        """Its loads hide behind the last piece's additions."""
+        _assign_all(self._first_band[0], self._levels(0)[0])
+
+
+def _assign_all(registers: list[list[Expr]], values: list[list[Expr]]) -> None:
+    for register, value in zip(chain(*registers), chain(*values), strict=True):
+        code.assign(register, value)

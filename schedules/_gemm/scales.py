@@ -20,6 +20,7 @@ from tirsched.schedules._tiles.ring import PRODUCER_REGISTERS, Position, Ring
 from tirsched.tir_kernels._quantize import FP8, FP8_BLOCK
 
 _LOADING_WARPS = 3
+_MOST_BATCHED_ROWS = 128  # of which a loading warp has registers for several steps
 _COLUMN_BLOCKS = 4  # that a tile can reach into, rounded up to one load
 _PREFETCHED_STEPS = 4
 _WIDEST = 4  # words of one access
@@ -41,6 +42,7 @@ def stage_bytes(problem: Problem, config: Wgmma) -> int:
 def staging_registers(problem: Problem, config: Wgmma) -> int:
     """Of a thread that stages them."""
     loaded = config.rows // WARP * row_words(problem, config.depth)
+    loaded *= 4 if problem.block_scales and config.rows <= _MOST_BATCHED_ROWS else 1
     return max(round_up(24 + 2 * loaded, 8), PRODUCER_REGISTERS)
 
 
@@ -107,8 +109,12 @@ class Staged:
     def __init__(self, gemm: Gemm, problem: Problem, config: Wgmma, base: Expr) -> None:
         self._gemm, self._config, self._base = gemm, config, base
         self._size, self._words = stage_bytes(problem, config), row_words(problem, config.depth)
-        # With fewer stages, a warp could mistake the lap before last for the one that it awaits.
-        self.warps = min(_LOADING_WARPS, config.stages)
+        # Block scales lie along the sum, so one load fetches a row's for several steps. Each
+        # row is an access of its own to L1, which takes time from wgmma's reads of shared memory.
+        batched = gemm.scales and config.rows <= _MOST_BATCHED_ROWS
+        self.steps = config.turn(problem.k) if batched else 1
+        # With more, a warp could mistake the lap before last for the one that it awaits.
+        self.warps = min(_LOADING_WARPS, (config.stages - 1) // self.steps + 1)
 
     def _pair(self, slot: Expr, pair: Expr) -> Expr:
         return self._base + slot * self._size + pair * (8 * self._words)
@@ -116,19 +122,23 @@ class Staged:
     def _columns(self, slot: Expr) -> Expr:
         return self._pair(slot, self._config.rows // 2)
 
-    def _load(self, loads: list[Expr]) -> list[Expr]:
-        """q4f16_1's scales lie side by side, and one access takes all of a row's."""
+    def _load(self, loads: list[Expr]) -> list[list[Expr]]:
+        """A row's values for each step of a turn. q4f16_1's take one access too."""
         int4, product, size = self._gemm.int4, self._gemm.product, 2 * len(loads)
+        if self.steps > 1:
+            values = code.registers("scales", self.steps, "float32")
+            memory.load_global(values, loads[0])
+            return [[value] for value in values]
         run = run_along(int4.scale, product.depth) if int4 else None
         whole = product.k % self._config.depth == 0
         if not (run and whole and run.item_bytes == 2 and 4 <= size <= run.alignment):
-            return [code.variable("scale", load) for load in loads]
-        words = code.registers("scales", size // 4)
+            return [[code.variable("scale", load) for load in loads]]
+        words, dtype = code.registers("scales", size // 4), ex.dtype_of(run.load)
         memory.load_global(words, loads[0])
-        return [halves.unpack(ex.dtype_of(run.load), word, odd) for word in words for odd in (0, 1)]
+        return [[halves.unpack(dtype, word, odd) for word in words for odd in (0, 1)]]
 
     def fill(self, ring: Ring, at: Position, tile: Tile, step: Expr) -> None:
-        """One whole warp. Its loads are under way while it waits for the slot."""
+        """One warp's turn. Its loads are under way while it waits for the first slot."""
         gemm, depth, lane = self._gemm, self._config.depth, ring.cta.lane
         first, loaded = code.kept(step * depth), []
         for band, down in itertools.product(range(0, self._config.rows, wgmma.ROWS), (0, 8)):
@@ -137,18 +147,20 @@ class Staged:
         if gemm.scales:
             block, last = lane % _COLUMN_BLOCKS, ex.i32(gemm.product.columns.size) - 1
             column = code.kept(tirx.min(tile.column + FP8_BLOCK * block, last))
-            scale = gemm.product.at(gemm.scales.columns, tile.b, j=column, k=first)
-            scale = code.variable("scale", scale)
-        ring.await_free(at)
-        for band, (upper, lower) in enumerate(zip(loaded[::2], loaded[1::2], strict=True)):
-            words, place = _words(gemm, upper + lower), self._pair(at.slot, band * WARP + lane)
-            for word in range(0, len(words), _WIDEST):
-                memory.store_shared(place + 4 * word, words[word : word + _WIDEST])
-        if gemm.scales:
-            with code.when(lane < _COLUMN_BLOCKS):
-                memory.store_shared(self._columns(at.slot) + 4 * lane, [scale])
-        launch.sync_warp()
-        ring.filled(at)
+            own = first + lane // _COLUMN_BLOCKS % self.steps * depth
+            scale = code.kept(gemm.product.at(gemm.scales.columns, tile.b, j=column, k=own))
+        for index, rows in enumerate(zip(*loaded, strict=True)):
+            ring.await_free(at)
+            for band, (upper, lower) in enumerate(zip(rows[::2], rows[1::2], strict=True)):
+                words, place = _words(gemm, upper + lower), self._pair(at.slot, band * WARP + lane)
+                for word in range(0, len(words), _WIDEST):
+                    memory.store_shared(place + 4 * word, words[word : word + _WIDEST])
+            if gemm.scales:
+                with code.when(lane // _COLUMN_BLOCKS == index):
+                    memory.store_shared(self._columns(at.slot) + 4 * block, [scale])
+            launch.sync_warp()
+            ring.filled(at)
+            at.advance()
 
     def lines(self, slot: Expr, sums: Fragment) -> Lines:
         lines, count = [], 2 * self._words

@@ -98,8 +98,9 @@ class _Nest:
 
     def __init__(self, func: tirx.PrimFunc, reason: str) -> None:
         self.reason, self.writes = reason, list[Write]()
-        root = getattr(func.body, "block", None)
-        require(root is not None and not root.alloc_buffers and not root.match_buffers, reason)
+        require(isinstance(func.body, s_tir.SBlockRealize), reason)
+        root = func.body.block
+        require(not root.alloc_buffers and not root.match_buffers, reason)
         body, self.axes, values = root.body, dict[Var, Expr](), dict[Var, Expr]()
         while isinstance(body, tirx.For):
             plain = body.kind == tirx.ForKind.SERIAL and body.step is None

@@ -15,6 +15,7 @@ _NO_EFFECT = (
     "setmaxnreg",
     "wgmma_fence",
     "cp_async_bulk_prefetch",
+    "cp_async_bulk_tensor_prefetch",
     "bar_warp_sync",
 )
 _HALF = {"f16": "float16", "bf16": "bfloat16"}

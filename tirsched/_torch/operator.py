@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tirsched._operators.request import CHANGED, Request, Tensor, request_of
+from tirsched._torch import workspace
 from tirsched._torch.eager import Eager, described, refuse_gradient
 
 NAMESPACE = "tirsched"
@@ -24,13 +25,14 @@ _SCHEMA_TYPES: dict[Any, str] = {
 
 
 def torch_operator(operator: Callable[..., Request]) -> Callable[..., Any]:
-    eager, names = Eager(operator), tuple(inspect.signature(operator).parameters)
-    traced = _register(operator, eager, names)
+    eager, names = Eager(operator, workspace.kept), tuple(inspect.signature(operator).parameters)
+    # torch.compile's CUDA graphs allow no memory to outlive a call.
+    traced = _register(operator, Eager(operator, workspace.fresh), names)
 
     @functools.wraps(operator, assigned=("__name__", "__qualname__", "__doc__"))
     def call(*arguments: Any, **options: Any) -> Any:
         if not torch.compiler.is_compiling():
-            results = eager((*arguments, *options.values()), tuple(options))
+            results = eager.call((*arguments, *options.values()), tuple(options))
             return tuple(results) if len(results) > 1 else results[0]
         # An exported program holds no gradients, whatever its parameters ask for.
         if torch.is_grad_enabled() and not torch.compiler.is_exporting():
@@ -51,7 +53,7 @@ def _register(operator: Callable[..., Request], eager: Eager, names: tuple[str, 
         return results[0], results[1] if len(results) > 1 else results[0].new_empty(0)
 
     def run(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        return two(eager(values, names[: len(values)]))
+        return two(eager.call(values, names[: len(values)]))
 
     def trace(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:
         request = request_of(operator, dict(zip(names, map(described, values), strict=False)))
