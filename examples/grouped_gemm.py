@@ -15,7 +15,8 @@ if tvm.cuda().exist:
     tirsched.use_pip_cuda()
     device, target = tvm.cuda(), tvm.target.Target.from_device(tvm.cuda())
 with target:  # for llvm the rules decline, and the plain kernel runs
-    kernel = tvm.compile(dl.ApplyDefaultSchedule(*schedules.rules())(mod), target)
+    mod = dl.ApplyDefaultSchedule(*schedules.rules())(mod)
+kernel = tvm.compile(mod, target)  # outside `with`, where a detected H100 gets wgmma
 
 random = np.random.default_rng(0)
 x = random.normal(0, 1, (sum(COUNTS), K)).astype("float16")
