@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from tirsched._torch.workspace import Source
 
 _TENSOR, _ALIGNMENT = torch.Tensor, 16
 _REMEMBERED_SHAPES = 4096
-_requires_grad = attrgetter("requires_grad")
+_requires_grad, _grad_enabled = attrgetter("requires_grad"), torch.is_grad_enabled
+_SHAPE = itertools.repeat("shape")
 
 
 class _Layout(NamedTuple):
@@ -25,25 +27,40 @@ class _Layout(NamedTuple):
     device: torch.device
 
 
+Results = torch.Tensor | tuple[torch.Tensor, ...]
+Allocator = Callable[[torch.Tensor], torch.Tensor]  # takes the first input
+
+
 class _Launch(NamedTuple):
-    kernel: Callable[..., None]
-    names: list[str]
+    run: Callable[..., Results]  # takes the inputs
     inputs: Callable[[Sequence[Any]], Sequence[torch.Tensor]]  # picks them from the call's values
-    workspace: Callable[[], object] | None
-    outputs: list[Callable[[torch.Tensor], torch.Tensor]]  # each takes the first input
+    names: list[str]
     gpu: int  # its index; -1 for the CPU
     only_device: bool
 
-    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        kernel, _, _, workspace, outputs, gpu, only_device = self
-        results = [allocate(tensors[0]) for allocate in outputs]
-        arguments = (*tensors, workspace(), *results) if workspace else (*tensors, *results)
-        if only_device or gpu == torch.cuda.current_device():
-            kernel(*arguments)
-        else:  # TVM would leave the current device changed
-            with torch.cuda.device(gpu):
-                kernel(*arguments)
-        return results
+
+def _runner(
+    kernel: Callable[..., None], outputs: list[Allocator], workspace: Callable[[], object] | None
+) -> Callable[..., Results]:
+    allocate, *others = outputs
+
+    def run(*inputs: torch.Tensor) -> Results:
+        first, scratch = inputs[0], (workspace(),) if workspace else ()
+        if others:
+            results = allocate(first), *[other(first) for other in others]
+            kernel(*inputs, *scratch, *results)
+            return results
+        kernel(*inputs, *scratch, result := allocate(first))
+        return result
+
+    return run
+
+
+def _on_gpu(index: int, kernel: Callable[..., None], *tensors: object) -> None:
+    if index == torch.cuda.current_device():
+        return kernel(*tensors)
+    with torch.cuda.device(index):  # TVM would leave the current device changed
+        return kernel(*tensors)
 
 
 def described(value: Any) -> Any:
@@ -60,13 +77,13 @@ def _is_layout(item: Any) -> bool:
     return isinstance(item, tuple) and any(isinstance(part, torch.dtype) for part in item)
 
 
-def _allocator(output: Tensor, first: Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+def _allocator(output: Tensor, first: Tensor, device: torch.device) -> Allocator:
     """Both are quicker than `empty`."""
     if output == first:
         return torch.empty_like
     shape, dtype = output.shape, getattr(torch, output.dtype)
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return lambda like: torch.empty_strided(shape, strides, dtype=dtype, device=like.device)
+    return lambda _: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def _hashable(option: Any) -> Any:
@@ -81,19 +98,24 @@ class Eager:
         self._launch_for = functools.lru_cache(_REMEMBERED_SHAPES, typed=True)(self._prepare)
         self._by_shapes: dict[tuple[Any, ...], _Launch | None] = {}
 
-    def call(self, values: Sequence[Any], keywords: tuple[str, ...]) -> list[torch.Tensor]:
-        """The last of `values` go by `keywords`.
+    def call(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Results:
+        """Known shapes go straight to their kernel, which checks its tensors faster than Python can.
 
-        Known shapes go straight to their kernel, which checks its tensors faster than Python can.
         Once it has refused some, those shapes are always checked here, to mend or name the fault.
         """
-        shapes = keywords, *[v.shape if isinstance(v, _TENSOR) else _hashable(v) for v in values]
-        if launch := self._by_shapes.get(shapes):
+        values = (*arguments, *map(_hashable, options.values())) if options else arguments
+        shapes = *options, *map(getattr, values, _SHAPE, values)
+        try:
+            launch = self._by_shapes.get(shapes)
+        except TypeError:  # not hashable, so not a tensor: `_prepare` names it
+            launch = None
+        if launch:
+            run, inputs, _, gpu, only_device = launch
             try:
-                tensors = launch.inputs(values)
-                placed = launch.only_device or tensors[0].get_device() == launch.gpu
-                if placed and not (torch.is_grad_enabled() and any(map(_requires_grad, tensors))):
-                    return launch.run(tensors)
+                tensors = inputs(values)
+                placed = only_device or tensors[0].get_device() == gpu
+                if placed and not (_grad_enabled() and any(map(_requires_grad, tensors))):
+                    return run(*tensors)
             except InternalError:  # from a launch, which must not be repeated
                 raise
             except Exception:
@@ -101,12 +123,13 @@ class Eager:
         key = [
             (v.shape, v.dtype, v.device) if isinstance(v, _TENSOR) else _hashable(v) for v in values
         ]
-        launch = self._launch_for(keywords, *key)
+        hashable = all(isinstance(item, Hashable) for item in key)
+        launch = (self._launch_for if hashable else self._prepare)(tuple(options), *key)
         if len(self._by_shapes) >= _REMEMBERED_SHAPES:
             self._by_shapes.clear()
         if launch.gpu >= 0:  # a plain kernel does not check alignment
             self._by_shapes.setdefault(shapes, launch)
-        return launch.run([*map(self._made_fit, launch.names, launch.inputs(values))])
+        return launch.run(*map(self._made_fit, launch.names, launch.inputs(values)))
 
     def _made_fit(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.requires_grad and torch.is_grad_enabled():
@@ -137,12 +160,12 @@ class Eager:
                     f"{name} must be on {device} as {first} is, got {given[name].device}"
                 )
         size, index = request.workspace, device.index if device.type == "cuda" else -1
-        return _Launch(
-            compiled(request.kernel, arguments, device),
-            list(request.given),
-            itemgetter(*map(names.index, request.given)),
+        kernel = compiled(request.kernel, arguments, device)
+        only_device = device.type == "cpu" or torch.cuda.device_count() == 1
+        run = _runner(
+            kernel if only_device else functools.partial(_on_gpu, index, kernel),
+            [_allocator(output, request.given[first], device) for output in request.outputs],
             functools.partial(self._workspaces, size, device, index) if size else None,
-            [_allocator(output, request.given[first]) for output in request.outputs],
-            index,
-            device.type == "cpu" or torch.cuda.device_count() == 1,
         )
+        inputs = itemgetter(*map(names.index, request.given))
+        return _Launch(run, inputs, list(request.given), index, only_device)

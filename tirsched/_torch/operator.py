@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from tirsched._operators.request import CHANGED, Request, Tensor, request_of
 from tirsched._torch import workspace
@@ -31,9 +32,8 @@ def torch_operator(operator: Callable[..., Request]) -> Callable[..., Any]:
 
     @functools.wraps(operator, assigned=("__name__", "__qualname__", "__doc__"))
     def call(*arguments: Any, **options: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            results = eager.call((*arguments, *options.values()), tuple(options))
-            return tuple(results) if len(results) > 1 else results[0]
+        if not is_compiling():
+            return eager.call(arguments, options)
         # An exported program holds no gradients, whatever its parameters ask for.
         if torch.is_grad_enabled() and not torch.compiler.is_exporting():
             for name, value in (*zip(names, arguments, strict=False), *options.items()):
@@ -49,11 +49,12 @@ def _register(operator: Callable[..., Request], eager: Eager, names: tuple[str, 
     """It always returns two tensors: PyTorch cannot trace a list from an operator that mutates."""
     name, changed = operator.__name__, CHANGED.get(operator.__name__)
 
-    def two(results: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    def two(results: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         return results[0], results[1] if len(results) > 1 else results[0].new_empty(0)
 
     def run(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        return two(eager.call(values, names[: len(values)]))
+        results = eager.call((), dict(zip(names, values, strict=False)))
+        return two(results if isinstance(results, tuple) else [results])
 
     def trace(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:
         request = request_of(operator, dict(zip(names, map(described, values), strict=False)))

@@ -4,10 +4,11 @@ import threading
 from collections.abc import Callable
 
 import torch
+import tvm_ffi
 
 from tirsched.schedules._hardware import power_of_two
 
-Source = Callable[[int, torch.device, int], torch.Tensor]  # from a size, a device and its index
+Source = Callable[[int, torch.device, int], object]  # from a size, a device and its index
 
 
 class _Kept(threading.local):
@@ -15,7 +16,7 @@ class _Kept(threading.local):
 
     def __init__(self) -> None:
         self.whole: dict[tuple[int, int], torch.Tensor] = {}  # by device and stream
-        self.parts: dict[tuple[int, int, int], torch.Tensor] = {}
+        self.parts: dict[tuple[int, int, int], tvm_ffi.Tensor] = {}  # converted once
 
 
 _kept = _Kept()
@@ -25,7 +26,7 @@ def fresh(size: int, device: torch.device, index: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.float32, device=device)
 
 
-def kept(size: int, device: torch.device, index: int) -> torch.Tensor:
+def kept(size: int, device: torch.device, index: int) -> torch.Tensor | tvm_ffi.Tensor:
     """Of exactly `size`: with more room a kernel may split further, and so round differently."""
     # The public `current_stream` takes as long as allocating. Stream 0 cannot be captured.
     stream = torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0
@@ -36,4 +37,5 @@ def kept(size: int, device: torch.device, index: int) -> torch.Tensor:
     if len(_kept.whole.get((index, stream), ())) < size:
         _kept.parts.clear()
         _kept.whole[index, stream] = fresh(power_of_two(size), device, index)
-    return _kept.parts.setdefault((index, stream, size), _kept.whole[index, stream][:size])
+    part = tvm_ffi.from_dlpack(_kept.whole[index, stream][:size])
+    return _kept.parts.setdefault((index, stream, size), part)
