@@ -45,13 +45,17 @@ CONFIGS = {
         initializer_range=0.02,
     ),
 }
+TUNED = (*CONFIGS, "llama3-8b-int4")
 ROUNDS, STEPS = 5, 16  # turns of each contender, and tokens decoded in a turn
 Row = dict[str, Any]
 
 
 def module_of(name: str) -> tvm.IRModule:
-    kind = Llama if CONFIGS[name].model_type == "llama" else Mamba2
-    return kind(CONFIGS[name], target_for("h100")).module
+    """Of one of `TUNED`."""
+    config, target = CONFIGS[name.removesuffix("-int4")], target_for("h100")
+    if config.model_type == "llama":
+        return Llama(config, target, int4=name.endswith("-int4")).module
+    return Mamba2(config, target).module
 
 
 def microseconds(call: Callable[[], object], calls: int = 1) -> float:

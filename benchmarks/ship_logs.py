@@ -68,7 +68,7 @@ def ship(tuned: Path, root: Path, name: str) -> None:
 
 
 def main() -> None:
-    from models import CONFIGS, module_of
+    from models import TUNED, module_of
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gpu", choices=NAMED, help="the folder of tuning_logs to replace")
@@ -86,7 +86,7 @@ def main() -> None:
         text for text in (HERE / "workloads.txt").read_text().split() if arguments.only in text
     ]
     texts = [text for text in texts if not (ampere and ("fp8" in text or "float8" in text))]
-    for model in (name for name in CONFIGS if arguments.only in name):
+    for model in (name for name in TUNED if arguments.only in name):
         texts.append(str(work / f"{model}.json"))
         Path(texts[-1]).write_text(tvm.ir.save_json(module_of(model)))
     if not texts:

@@ -144,6 +144,8 @@ X, W = torch.arange(16.0).half().view(2, 8), torch.eye(8).half()
         (X, W[:, :4], r"w must have the shape \[8, 8\], got \[8, 4\]"),
         (X[0], W, r"x must have 2 dimensions, got \[8\]"),
         (X, None, "w must be a tensor, got NoneType"),
+        (X, W.numpy(), "w must be a tensor, got ndarray"),
+        (X, [[1.0]], "w must be a tensor, got list"),
         (X, W.to("meta"), "w must be on cpu as x is, got meta"),
         (X.to("meta"), W.to("meta"), "must be on a CUDA device or the CPU, got meta"),
         (X, torch.nn.Parameter(W), "w must not require a gradient"),

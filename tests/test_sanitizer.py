@@ -26,6 +26,7 @@ FAMILIES = {
     "scan": [
         "ssd:batch=2,seq=333,heads=2,dim=72,z=1,lengths=1,final_states=1",
         "chunk_scan:batch=2,seq=333,heads=3,dim=40,packed=1",
+        "chunk_scan:batch=2,seq=1111,heads=40,dim=64,z=1,lengths=1",
         "ssd_step:batch=2,heads=2,dim=40",
     ],
     "int4": ["gemm_int4:m=70,n=136,k=224,group=32", "gemm_int4:m=3,n=35,k=4096"],
@@ -42,7 +43,10 @@ FAMILIES = {
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "tool, family",
-    [*(("memcheck", name) for name in FAMILIES), ("synccheck", "prefill"), ("synccheck", "decode")],
+    [
+        *(("memcheck", name) for name in FAMILIES),
+        *(("synccheck", name) for name in ("prefill", "decode", "scan")),
+    ],
 )
 def test_sanitizer(tool, family):
     if shutil.which("compute-sanitizer") is None:

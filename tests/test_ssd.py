@@ -1,6 +1,7 @@
 import pytest
 import torch
 from support import (
+    A100,
     H100,
     Trial,
     assert_builds,
@@ -17,7 +18,7 @@ from tirsched import tir_kernels
 from tirsched._measure.subject import Checker, largest_error
 from tirsched._measure.subjects import subject_for
 from tirsched._workload import parse_workload
-from tirsched.schedules._ssd.problem import Fused, Rows
+from tirsched.schedules._ssd.problem import Chunks, Fused, Rows
 
 TERMS = ["d=full", "z=1", "dt_bias=1", "softplus=1", "initial_states=1", "final_states=1"]
 EVERYTHING = ",".join(TERMS)
@@ -105,9 +106,35 @@ def test_the_five_stages_make_the_whole(options):
     ],
 )
 def test_each_feature_on_ragged_edges(text, config, target, device):
-    if isinstance(config, Fused) and target is H100 and config.stages == 4:
-        config = Fused(config.tokens, 4, own_loaders=1)
     check(device, text, target, config)
+
+
+@both_devices
+@pytest.mark.parametrize(
+    "text, config",
+    [
+        (scan("ssd", 330, "d=None", dim=64, state=128), Fused(64, 2, 1)),
+        (scan("ssd", 270, f"{EVERYTHING},xbc=1,z_row=80", heads=1, dim=72), Fused(64, 4, 1)),
+        (scan("ssd", 100, "dtype=bfloat16,groups=2", state=256), Fused(32, 3, 1)),
+        (scan("chunk_scan", 300, "lengths=1", heads=3, state=128, chunk=256), Chunks(3, 2)),
+        (
+            scan("chunk_scan", 90, "z=1,state_layout=np,cb_dtype=float32", 1, 3, 72, chunk=128),
+            Chunks(3, 4),
+        ),
+    ],
+)
+def test_warp_roles_on_ragged_edges(text, config, device):
+    check(device, text, H100, config)
+
+
+@both_devices
+def test_no_tokens_leave_the_state_as_it_was(device):
+    trial = Trial(scan("ssd", 1, "initial_states=1,final_states=1"), device, H100, Fused(64, 4, 1))
+    for name in ("x", "dt", "B", "C"):
+        trial.tensors[name] = trial[name].new_empty(1, 0, *trial[name].shape[2:])
+    out, final = torch.empty_like(trial["x"]), torch.full_like(trial["initial_states"], torch.nan)
+    trial.kernel(symbolic=True)(*trial.tensors.values(), out, final)
+    assert torch.equal(final, trial["initial_states"])
 
 
 @both_devices
@@ -115,34 +142,42 @@ def test_dt_is_held_to_its_limits(device):
     Trial(scan("ssd", 70, "softplus=1"), device, dt_limit=(0.01, 0.02)).run()
 
 
+each_form = pytest.mark.parametrize(
+    "kernel, chunk, target, config",
+    [
+        ("ssd", 64, H100, Fused(64, 2, 1)),
+        ("ssd", 64, A100, None),
+        ("chunk_scan", 256, H100, Chunks(1, 2)),
+        ("chunk_scan", 64, H100, None),
+        ("chunk_scan", 128, A100, None),
+    ],
+)
+
+
 @both_devices
-@both_targets
-@both_kernels
-def test_nan_in_the_padding_stays_out(kernel, target, device):
+@each_form
+def test_nan_in_the_padding_stays_out(kernel, chunk, target, config, device):
     lengths, options = [0, 1, 70, 200], "lengths=1,z=1" + ",final_states=1" * (kernel == "ssd")
-    trial = Trial(scan(kernel, 200, options, 4, heads=1), device, target)
+    trial = Trial(scan(kernel, 200, options, 4, heads=1, chunk=chunk), device, target, config)
     trial.set("lengths", lengths)
     for b, length in enumerate(lengths):
         for name in {"x", "dt", "B", "C", "z"} & trial.tensors.keys():
             trial[name][b, length:] = torch.nan
         if kernel == "chunk_scan":
             trial["a"][b].view(-1)[length:] = trial["steps"][b].view(-1)[length:] = torch.nan
-            trial["states"][b, -(-length // 64) :] = trial["CB"][b].view(-1, 64)[length:] = (
-                torch.nan
-            )
-            trial["CB"].masked_fill_(
-                torch.ones(64, 64, dtype=torch.bool, device=device).triu(1), torch.nan
-            )
+            trial["states"][b, -(-length // chunk) :] = torch.nan
+            trial["CB"][b].view(-1, chunk)[length:] = torch.nan
+            above = torch.ones(chunk, chunk, dtype=torch.bool, device=device).triu(1)
+            trial["CB"].masked_fill_(above, torch.nan)
     out = trial.run(symbolic=True)[0]
     assert out.isfinite().all() and not out[2, 70:].any()
 
 
 @both_devices
-@both_targets
-@both_kernels
-def test_packed_boundaries_inside_a_chunk(kernel, target, device):
+@each_form
+def test_packed_boundaries_inside_a_chunk(kernel, chunk, target, config, device):
     options = "packed=1" + ",initial_states=1,final_states=1" * (kernel == "ssd")
-    trial = Trial(scan(kernel, 50, options, 5, heads=1), device, target)
+    trial = Trial(scan(kernel, 50, options, 5, heads=1, chunk=chunk), device, target, config)
     trial.set("offsets", [0, 3, 3, 100, 101, 250])
     trial.run(symbolic=True)
 

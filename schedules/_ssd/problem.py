@@ -1,7 +1,7 @@
-"""The scan's description, and the configurations of its three kernels."""
+"""The scan's description, and the configurations of its kernels."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from tirsched.schedules._tiles.wgmma import WARPGROUP
 
@@ -28,11 +28,19 @@ class Fused:
     kind: ClassVar[str] = "fused"
     tokens: int  # of its own inner chunk
     stages: int
-    own_loaders: int = 0  # a third warpgroup loads and stores (Hopper)
+    own_loaders: int = 0  # a third warpgroup loads and stores, by TMA (Hopper)
 
     @property
     def threads(self) -> int:
         return (2 + self.own_loaders) * WARPGROUP
+
+
+class Cut(NamedTuple):
+    """How `chunk_scan` is dealt out: a CTA's rows and heads, and the columns it takes at a time."""
+
+    rows: int
+    columns: int
+    heads: int
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,23 @@ class Rows:
     @property
     def threads(self) -> int:
         return self.rows * 2
+
+    def cut(self, problem: Problem) -> Cut:
+        return Cut(self.rows, self.columns, self.heads)
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """`chunk_scan` on Hopper. A CTA keeps all of a chunk's CB and C while `heads` heads pass."""
+
+    kind: ClassVar[str] = "chunks"
+    heads: int
+    stages: int
+    columns: ClassVar[int] = 64
+    threads: ClassVar[int] = 3 * WARPGROUP
+
+    def cut(self, problem: Problem) -> Cut:
+        return Cut(problem.chunk, self.columns, self.heads)
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from tirsched.schedules._hardware import Gpu, power_of_two
 from tirsched.schedules._identify import arguments_of
 from tirsched.schedules._product.stages import Declined
 from tirsched.schedules._rule import Branch, Case, Rule
-from tirsched.schedules._ssd import fused, model, rows, step
+from tirsched.schedules._ssd import chunks, fused, layout, model, piped, rows, share, step
 from tirsched.schedules._ssd.model import Config
-from tirsched.schedules._ssd.problem import Fused, Problem, Rows, Step
+from tirsched.schedules._ssd.problem import Chunks, Fused, Problem, Rows, Step
 from tirsched.schedules._tiles import code
 from tirsched.tir_kernels import chunk_scan, ssd, ssd_step
 from tirsched.tir_kernels._arguments import MAX_SIZE
@@ -28,7 +28,7 @@ class ScanCase(Case[Config]):
     scan: Scan
     problem: Problem
     gpu: Gpu
-    config_types = (Fused, Rows, Step)
+    config_types = (Fused, Rows, Chunks, Step)
 
     def candidates(self) -> list[Config]:
         return model.candidates(self.problem, self.gpu)
@@ -40,12 +40,15 @@ class ScanCase(Case[Config]):
         scan, problem, gpu = self.scan, self.problem, self.gpu
         with code.recording() as kernel:
             if isinstance(config, Fused):
-                ctas = fused.ctas(scan)
-                fused.emit(scan, problem, config, gpu)
+                ctas = layout.ctas(scan)
+                (piped if config.own_loaders else fused).emit(scan, problem, config, gpu)
             elif isinstance(config, Rows):
-                ctas = rows.ctas(scan, problem, config)
+                ctas = share.ctas(scan, problem, config.cut(problem))
                 resident = model.occupancy(problem, config, gpu).ctas_per_sm
-                rows.Kernel(scan, problem, config).emit(gpu, resident)
+                rows.emit(scan, problem, config, gpu, resident)
+            elif isinstance(config, Chunks):
+                ctas = share.ctas(scan, problem, config.cut(problem))
+                chunks.emit(scan, problem, config, gpu)
             else:
                 ctas = step.ctas(scan, config)
                 step.emit(scan, config, gpu)
@@ -60,10 +63,10 @@ class ScanCase(Case[Config]):
         form = "Hopper: cp.async and wgmma" if self.gpu.hopper else "Ampere: cp.async and mma.sync"
         if isinstance(config, Fused):
             tile = f"inner chunks of {config.tokens} tokens, with the state in registers"
-        elif isinstance(config, Rows):
-            tile = (
-                f"{config.rows} tokens x {config.columns} columns, for {config.heads} heads in turn"
-            )
+            form = "Hopper: TMA and wgmma" if config.own_loaders else form
+        elif isinstance(config, Rows | Chunks):
+            tokens, columns, heads = config.cut(self.problem)
+            tile = f"{tokens} tokens x {columns} columns, for {heads} heads in turn"
         else:
             form, tile = "one pass over the state", f"{config.repeat} rows for each thread"
         stages = {} if isinstance(config, Step) else {"stages": str(config.stages)}

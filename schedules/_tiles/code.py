@@ -73,7 +73,7 @@ def loop(count: Value, name: str, unroll: bool = True) -> Iterator[Expr]:
         yield counter
 
 
-def on_host_if(condition: Expr) -> AbstractContextManager[None]:
+def on_host_if(condition: Expr | bool) -> AbstractContextManager[None]:
     """A loop of one turn or none: TVM places no barrier under an `if`, even one on the host."""
     if static(condition) is not None:
         return when(condition)

@@ -86,8 +86,7 @@ class Pieces:
     def store(self, target: Window, offset: Value = 0) -> None:
         for row, column, address in self.each(offset):
             words = memory.load_shared(address, 4)
-            with code.when(target.has(row, column)):
-                memory.store_global(target.element(row, column), words)
+            memory.store_global(target.element(row, column), words, target.has(row, column))
 
 
 class Ring:
@@ -120,9 +119,14 @@ class Ring:
         self._fetch(self._items, self._offset)
         commit()
         self._items += 1
-        wraps = self._offset == (self._slots - 1) * self._size
-        code.assign(self._offset, code.select(wraps, 0, self._offset + self._size))
+        code.assign(self._offset, self.following)
         return self._offset
+
+    @property
+    def following(self) -> Expr:
+        """The offset that `next` will return."""
+        wraps = self._offset == (self._slots - 1) * self._size
+        return code.select(wraps, 0, self._offset + self._size)
 
 
 def start_piece(address: Expr, first: Expr, size: Value) -> None:

@@ -28,6 +28,14 @@ def unpack(dtype: str, word: Expr, half: Expr | int) -> Expr:
     return tirx.reinterpret(dtype, cast("uint16", word >> u32(half * 16)))
 
 
+def widen(dtype: str, word: Expr) -> list[Expr]:
+    """Both halves in float32. The compiler cannot see through it, so it hoists none from a loop."""
+    if dtype == "bfloat16":
+        return [tirx.reinterpret("float32", permute(word, u32(0), to)) for to in (0x1044, 0x3244)]
+    word = permute(word, word, 0x3210)
+    return [cast("float32", unpack(dtype, word, half)) for half in (0, 1)]
+
+
 def pack(dtype: str, low: Expr, high: Expr) -> Expr:
     """Two float32 values, rounded."""
     return code.computed(f"cvt.rn.{PTX_TYPE[dtype]}x2.f32", "uint32", high, low)

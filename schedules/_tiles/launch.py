@@ -105,6 +105,11 @@ def sync_threads(barrier: Value, threads: int) -> None:
     code.ptx("bar.sync", u32(barrier), u32(threads))
 
 
+def arrive(barrier: Value, threads: int) -> None:
+    """Counts toward `sync_threads`, without waiting."""
+    code.ptx("bar.arrive", u32(barrier), u32(threads))
+
+
 def one_lane() -> AbstractContextManager[None]:
     """Always the same lane of the warp (Hopper). TMA then needs no loop over the active lanes."""
     return code.when(code.variable("elected", i32(T.cuda.elect_sync())) != 0)

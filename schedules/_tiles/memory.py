@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tvm import ir, tirx
 from tvm.tirx import Expr
 
-from tirsched.schedules._expr import dtype_of, u32
+from tirsched.schedules._expr import dtype_of, static, u32
 from tirsched.schedules._tiles import code
 from tirsched.schedules._tiles.code import Value
 
@@ -21,8 +21,12 @@ def load_global(registers: Sequence[Expr], first: ir.TensorLoad, streaming: bool
     code.ptx(f"ld.global{hint}.{_shape(registers)}", *registers, tirx.address_of(first))
 
 
-def store_global(first: ir.TensorLoad, registers: Sequence[Expr]) -> None:
-    code.ptx(f"st.global.{_shape(registers)}", tirx.address_of(first), *registers)
+def store_global(
+    first: ir.TensorLoad, registers: Sequence[Expr], wanted: Expr | bool = True
+) -> None:
+    """ptxas would sink the work on `registers` into a branch, so `wanted` is a predicate."""
+    guard = {} if static(wanted) else {"pred": code.variable("wanted", wanted)}
+    code.ptx(f"st.global.{_shape(registers)}", tirx.address_of(first), *registers, **guard)
 
 
 def load_shared(address: Expr, count: int, dtype: str = "uint32", peer: bool = False) -> list[Expr]:

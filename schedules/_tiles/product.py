@@ -35,9 +35,9 @@ class TileProduct:
             rows = left.read(step) if isinstance(left, mma.SliceReader) else [left[0][step]]
             mma.multiply(self.dtype, c, rows, right.read(step))
 
-    def wait(self, pending: int, finished: Fragment) -> None:
+    def wait(self, pending: int, *finished: Fragment) -> None:
         if self.by_warpgroup:
-            wgmma.wait(pending, finished)
+            wgmma.wait(pending, *finished)
 
 
 def publish_to_products(hopper: bool) -> None:

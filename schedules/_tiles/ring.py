@@ -158,7 +158,7 @@ class Turns:
 
     def pass_on(self) -> None:
         following = code.select(self.group == self.groups - 1, 0, self.group + 1)
-        code.ptx("bar.arrive", u32(1 + following), u32(2 * WARPGROUP))
+        launch.arrive(1 + following, 2 * WARPGROUP)
 
     def end(self) -> None:
         """The first group takes the turn that the last one passed on."""

@@ -104,7 +104,15 @@ def _merge(dimensions: list[_Dimension], axes: Axes, merged: Var) -> bool:
 class TensorMap:
     """Moves boxes of `rows` rows, one swizzled panel wide. One lane of a warp does each call."""
 
-    def __init__(self, cta: Cta, layout: Layout | None, rows: int, panel_columns: int) -> None:
+    def __init__(
+        self,
+        cta: Cta,
+        layout: Layout | None,
+        rows: int,
+        panel_columns: int,
+        exists: Expr | bool = True,
+    ) -> None:
+        """An empty tensor can have no map, so `exists` says on the host whether to make it."""
         assert layout is not None, "the model admitted a tensor that TMA cannot address"
         self.layout, self.rows = layout, rows
         storage = T.tvm_stack_alloca("tensormap", 1)
@@ -122,7 +130,9 @@ class TensorMap:
             *[1] * len(dimensions),
             *(0, _SWIZZLE_MODE[panel_columns * ITEM], _FETCH_256_BYTES, 0),
         )
-        cta.host += [tirx.Bind(handle, storage), tirx.Evaluate(encode)]
+        with code.recording() as encoding, code.on_host_if(exists):
+            code.emit(encode)
+        cta.host += [tirx.Bind(handle, storage), *encoding]
         self.address = tirx.address_of(handle)
         self.copy = f"cp.async.bulk.tensor.{len(dimensions)}d"
 
@@ -161,6 +171,28 @@ class TensorMap:
     ) -> None:
         at = self.layout.coordinates(row, column, others)
         code.ptx(f"{self.copy}.global.shared::cta.bulk_group", self.address, *at, ex.u32(tile.base))
+
+
+class Boxes:
+    """Moves tiles whose columns run along a tensor's last axis, given the element at a corner."""
+
+    def __init__(
+        self, cta: Cta, tensor: Buffer, row_axis: int, tile: SharedTile, exists: Expr | bool
+    ) -> None:
+        self._axes, self._row_axis = [Var("axis", "int64") for _ in tensor.shape], row_axis
+        rows, columns = (Axes({self._axes[d]: tensor.shape[d]}) for d in (row_axis, -1))
+        layout = layout_of(tensor[tuple(self._axes)], rows, columns, aligned=True)
+        self._map = TensorMap(cta, layout, tile.rows, tile.panel_columns, exists)
+
+    def load(self, tile: SharedTile, corner: ir.TensorLoad, barrier: Expr) -> None:
+        self._map.load(tile, *self._place(corner), barrier)
+
+    def store(self, tile: SharedTile, corner: ir.TensorLoad) -> None:
+        self._map.store(tile, *self._place(corner))
+
+    def _place(self, corner: ir.TensorLoad) -> tuple[Expr, Expr, dict[Var, Expr]]:
+        indices = list(corner.indices)
+        return indices[self._row_axis], indices[-1], dict(zip(self._axes, indices, strict=True))
 
 
 class StripMaps:

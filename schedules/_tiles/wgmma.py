@@ -53,11 +53,11 @@ def multiply(
     code.ptx("wgmma.commit_group.sync.aligned")
 
 
-def wait(pending: int, finished: Fragment | None = None) -> None:
+def wait(pending: int, *finished: Fragment) -> None:
     """Until at most `pending` groups are running. `finished` may be read afterwards."""
     code.ptx("wgmma.wait_group.sync.aligned", pending)
-    if finished is not None:
-        finished.pin()
+    for fragment in finished:
+        fragment.pin()
 
 
 class _Descriptors:

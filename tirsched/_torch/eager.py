@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -99,7 +99,7 @@ class Eager:
         self._by_shapes: dict[tuple[Any, ...], _Launch | None] = {}
 
     def call(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Results:
-        """Known shapes go straight to their kernel, which checks its tensors faster than Python can.
+        """Known shapes go straight to their kernel, which checks tensors faster than Python can.
 
         Once it has refused some, those shapes are always checked here, to mend or name the fault.
         """
@@ -107,7 +107,7 @@ class Eager:
         shapes = *options, *map(getattr, values, _SHAPE, values)
         try:
             launch = self._by_shapes.get(shapes)
-        except TypeError:  # not hashable, so not a tensor: `_prepare` names it
+        except TypeError:  # a value without a hash
             launch = None
         if launch:
             run, inputs, _, gpu, only_device = launch
@@ -120,11 +120,11 @@ class Eager:
                 raise
             except Exception:
                 self._by_shapes[shapes] = None
-        key = [
-            (v.shape, v.dtype, v.device) if isinstance(v, _TENSOR) else _hashable(v) for v in values
-        ]
-        hashable = all(isinstance(item, Hashable) for item in key)
-        launch = (self._launch_for if hashable else self._prepare)(tuple(options), *key)
+        key = [(v.shape, v.dtype, v.device) if isinstance(v, _TENSOR) else v for v in values]
+        try:
+            launch = self._launch_for(tuple(options), *key)
+        except TypeError:  # without the cache, a value that has no hash is named
+            launch = self._prepare(tuple(options), *key)
         if len(self._by_shapes) >= _REMEMBERED_SHAPES:
             self._by_shapes.clear()
         if launch.gpu >= 0:  # a plain kernel does not check alignment

@@ -1,0 +1,131 @@
+"""64 rows of a chunk's output. Their CB stays in a warpgroup's registers from head to head."""
+
+import itertools
+from collections.abc import Iterable
+
+from tvm.tirx import Expr
+
+from tirsched.schedules._ssd.decays import Table
+from tirsched.schedules._ssd.share import Item, Share, Stage
+from tirsched.schedules._ssd.terms import (
+    causal_masks,
+    decay,
+    gate,
+    mask_pairs,
+    narrowed,
+    widened,
+)
+from tirsched.schedules._tiles import code, memory, mma
+from tirsched.schedules._tiles.code import Value
+from tirsched.schedules._tiles.copy import Window
+from tirsched.schedules._tiles.fragment import BAND, BLOCK, Fragment, Operand
+from tirsched.schedules._tiles.inlet import Inlet
+from tirsched.schedules._tiles.mma import Slice
+from tirsched.schedules._tiles.outlet import Outlet
+from tirsched.schedules._tiles.product import TileProduct
+from tirsched.schedules._tiles.shared import SharedTile
+from tirsched.schedules._tiles.wgmma import ROWS
+from tirsched.tir_kernels._indexing import at
+
+
+class Block:
+    def __init__(self, share: Share, index: Expr, among: range, warp: Expr, inlet: Inlet) -> None:
+        """Starts loading CB. `index` lies `among` those, and `warp` counts within the warpgroup."""
+        self.share, self.scan, self.index, self._inlet = share, share.scan, index, inlet
+        self.y = Fragment.empty(1, share.cut.columns, share.cta.lane, index * ROWS + warp * BAND)
+        self._product = TileProduct(self.scan.dtype, share.cta.gpu.hopper)
+        self._earlier = [other < among[0] or index > other for other in range(among[-1])]
+        self._loaded = [
+            inlet.start(self._cb_strip(other, exists), ROWS)
+            for other, exists in (*enumerate(self._earlier), (index, True))
+        ]
+
+    def _cb_strip(self, other: Value, exists: Expr | bool) -> Window:
+        share, row, column = self.share, self.y.first_row, other * ROWS
+        return Window(
+            lambda i, j: at(self.scan["CB"], *share.place, share.group, row + i, column + j),
+            code.kept(code.select(exists, share.tokens - row, 0)),
+            None,
+        )
+
+    def settle(self) -> None:
+        """What lies above the diagonal of CB becomes zero here, once for all heads."""
+        *self._below, self._diagonal = map(self._inlet.operand, self._loaded)
+        mask_pairs(self._diagonal, causal_masks(self.y.first_row % ROWS, self.y.lane, ROWS))
+
+    def pool_with(self, other: "Block") -> None:
+        """Only one of the two has its last strip of CB, so they share those registers."""
+        mine, theirs = (itertools.chain(*block._below[-1]) for block in (self, other))
+        for word, alternative in zip(mine, theirs, strict=True):
+            code.assign(word, word | alternative)  # an absent strip is zero
+        other._below[-1] = self._below[-1]
+
+    def compute(self, item: Item, stage: Stage, c: SharedTile | Operand) -> None:
+        """Each product's weights are made while the one before it runs."""
+        scan, share, y, product = self.scan, self.share, self.y, self._product
+        if "z" in scan:
+            window = share.window("z", item, y.first_row, share.tokens)
+            z = self._inlet.afresh().start(window, y.columns)
+        product.start(y, c, stage.state, scan.state_layout == "np", accumulate=False)
+
+        def add(other: Value, weights: Slice, factors: list[Expr]) -> None:
+            """After it has scaled each of the lane's rows so far."""
+            product.wait(0, y)
+            for line, factor in zip(y.lines, factors, strict=False):
+                for value in line.values:
+                    code.assign(value, value * factor)
+            product.start(y, [weights], stage.x.row_range(other * ROWS, ROWS), b_transposed=True)
+
+        for other, exists in enumerate(self._earlier):
+            with code.when(exists):
+                kept = [] if other else _floats(stage.table.state(self.index), 1) * 2
+                add(other, self._weights_below(other, stage.table), kept)
+        rows = [line.row for line in y.lines]
+        own = [_floats(stage.table.pair(row - row % 2) + row % 2 * 4, 1)[0] for row in rows]
+        add(self.index, self._diagonal_weights(own, stage.table), [*map(decay, own)])
+        if "D" in scan:
+            reader = mma.SliceReader(stage.x, "a", y.lane, y.first_row, BAND)
+            x = [reader.read(step)[0] for step in range(y.columns // 16)]
+            skips = self._skips(stage.table)
+        product.wait(0, y)
+        if "D" in scan:
+            for value, skip, one in zip(y.registers, skips, widened(scan.dtype, x), strict=True):
+                code.assign(value, value + skip * one)
+        if "z" in scan:
+            gate(scan.dtype, y, self._inlet.afresh().operand(z))
+
+    def _weights_below(self, other: int, table: Table) -> Slice:
+        first = table.column(self.index, other * ROWS + self.y.lane_column)
+        pairs = (_floats(first + 4 * step, 2) for step in range(0, ROWS, BLOCK))
+        return self._scaled(self._below[other], (f for pair in pairs for f in pair * 2))
+
+    def _diagonal_weights(self, own: list[Expr], table: Table) -> Slice:
+        first = self.index * ROWS + self.y.lane_column
+        pairs = (_floats(table.pair(first + step), 4) for step in range(0, ROWS, BLOCK))
+        factors = (
+            pair[2 + odd] * decay(row - pair[odd])
+            for pair in pairs
+            for row in own
+            for odd in (0, 1)
+        )
+        return self._scaled(self._diagonal, factors)
+
+    def _scaled(self, cb: Slice, factors: Iterable[Expr]) -> Slice:
+        values = zip(widened(self.scan.dtype, cb), factors, strict=True)
+        return narrowed(self.scan.dtype, (value * factor for value, factor in values))
+
+    def _skips(self, table: Table) -> list[Expr]:
+        """D for each of the output's registers."""
+        if len(self.scan["D"].shape) == 1:
+            return _floats(table.skip(0), 1) * len(self.y.registers)
+        steps = range(0, self.y.columns, BLOCK)
+        return [d for step in steps for d in _floats(table.skip(self.y.lane_column + step), 2) * 2]
+
+    def store(self, item: Item, outlet: Outlet) -> None:
+        y = self.y
+        target = self.share.window("out", item, y.first_row, self.share.room)
+        outlet.put(y.rounded(self.scan.dtype, 0, 0, y.columns), target, lambda strip: None)
+
+
+def _floats(address: Expr, count: int) -> list[Expr]:
+    return memory.load_shared(address, count, "float32")
