@@ -27,13 +27,13 @@ WORKLOADS = (
 
 
 @torch.inference_mode()
-def microseconds(call: Callable[..., object], *arguments: torch.Tensor) -> float:
+def microseconds(call: Callable[..., object], *arguments: torch.Tensor, **options: object) -> float:
     samples = []
     for _ in range(ROUNDS):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(CALLS):
-            call(*arguments)
+            call(*arguments, **options)
         samples.append((time.perf_counter() - start) * 1e6 / CALLS)
     return statistics.median(samples)
 
@@ -47,3 +47,6 @@ if __name__ == "__main__":
         positional = inspect.getfullargspec(inspect.unwrap(operator)).args
         inputs = subject_for(workload).inputs()[: len(positional)]
         print(f"{microseconds(operator, *inputs):5.1f} us  {workload.kernel}", flush=True)
+    x, A = inputs[0], inputs[2]
+    block = {"D": A, "z": x, "dt_bias": A, "softplus": True}
+    print(f"{microseconds(torch_ops.ssd, *inputs, **block):5.1f} us  ssd, with {', '.join(block)}")

@@ -1,8 +1,10 @@
 """The kernels as PyTorch and Relax operators."""
 
 import inspect
+import math
 import os
 
+import numpy as np
 import pytest
 import torch
 import tvm
@@ -196,6 +198,27 @@ def test_a_fault_is_handled_after_a_good_call_with_the_same_shapes(device):
         x, _ = after_a_good_call(rows)
         with pytest.raises(ValueError, match=message):
             torch_ops.gemv(x, wrong)
+
+
+@both_devices
+def test_a_call_does_not_take_the_settings_of_the_one_before(device):
+    q = torch.randn(1, 4, 1, 16, generator=torch.manual_seed(0)).half().to(device)
+    wanted = {scale: torch_ops.attention(q, q, q, scale=scale) for scale in (0.25, 0.03)}
+    assert not torch.equal(*wanted.values())
+    for scale in [*wanted] * 2:
+        assert torch.equal(torch_ops.attention(q, q, q, scale=np.float64(scale)), wanted[scale])
+    torch_ops.attention(q, q, q)
+    with pytest.raises(TypeError, match="too many positional"):
+        torch_ops.attention(q, q, q, q)
+    with pytest.raises(TypeError, match="casual"):
+        torch_ops.attention(q, q, q, casual=True)
+
+
+@both_devices
+def test_scans_that_share_only_the_shape_of_x(device):
+    cases = [case(f"ssd:batch=1,seq=9,heads=2,dim=8,state={n}", device) for n in (64, 128)]
+    for _, tensors, check in cases * 3:
+        check(torch_ops.ssd(**tensors, dt_limit=[0, math.inf]))
 
 
 def test_a_strided_state_is_refused_since_a_copy_would_lose_the_update():

@@ -55,10 +55,14 @@ class Request:
         return arguments
 
 
+def is_tensor(annotation: Any) -> bool:
+    return annotation in (Tensor, Tensor | None)
+
+
 def request_of(operator: Callable[..., Request], given: Mapping[str, Any]) -> Request:
     for name, value in given.items():
         kind = operator.__annotations__[name]
-        if kind in (Tensor, Tensor | None) and not isinstance(value, kind):
+        if is_tensor(kind) and not isinstance(value, kind):
             raise ValueError(f"{name} must be a tensor, got {type(value).__name__}")
     return operator(**given)
 
@@ -108,3 +112,5 @@ def is_one(extent: Any) -> bool:
 
 # The operators that write into an input, and its name.
 CHANGED = {"paged_attention_append": "pages", "ssd_step": "state"}
+# Those with many inputs, whose shapes in one model all follow from that of `x`.
+SIZED_BY_X = {"ssd", "ssd_step", "chunk_scan"}
