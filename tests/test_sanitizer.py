@@ -58,6 +58,8 @@ def test_sanitizer(tool, family):
         "compute-sanitizer",
         f"--tool={tool}",
         "--error-exitcode=9",
+        "--show-backtrace=device",
+        "--print-limit=2",
     ]
     only_ours = ["--kernel-name", "kns=main_kernel", "--report-api-errors", "no"]
     output = run_python("-c", SCRIPT.format(texts=FAMILIES[family]), under=[*sanitizer, *only_ours])

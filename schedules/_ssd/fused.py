@@ -76,4 +76,4 @@ def _after(shared: Shared, slot: Expr) -> Expr:
 
 
 def _meet(shared: Shared) -> None:
-    launch.sync_threads(1, shared.config.threads)
+    launch.sync_roles(1, shared.config.threads)

@@ -105,6 +105,11 @@ def sync_threads(barrier: Value, threads: int) -> None:
     code.ptx("bar.sync", u32(barrier), u32(threads))
 
 
+def sync_roles(barrier: Value, threads: int) -> None:
+    """For warps that reach it in different branches, which `bar.sync` does not allow."""
+    code.ptx("barrier.sync", u32(barrier), u32(threads))
+
+
 def arrive(barrier: Value, threads: int) -> None:
     """Counts toward `sync_threads`, without waiting."""
     code.ptx("bar.arrive", u32(barrier), u32(threads))

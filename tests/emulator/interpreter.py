@@ -169,7 +169,7 @@ class Compiler:
         call = node.value
         name = call.op.name if isinstance(call, tvm.ir.Call) else ""
         if name.endswith("tvm_storage_sync"):
-            return lambda warp: ptx.Instruction(warp, [], []).bar_sync()
+            return lambda warp: ptx.Instruction(warp, name, []).bar_sync()
         if not name.startswith("tirx.ptx."):
             value = self.expression(call)
             return lambda warp: value(warp) and None

@@ -64,6 +64,7 @@ class MemoryBarrier:
 class Rendezvous:
     arrived: int = 0
     round: int = 0
+    sites: dict = field(default_factory=dict)  # where each round is awaited
 
     def arrive(self, needed):
         """Returns the round to wait out."""

@@ -297,6 +297,13 @@ class Instruction:
         self._arrive()
 
     def bar_sync(self):
+        """It is aligned: all warps that wait must do so at this instruction."""
+        barrier = self.cta.barriers[self.one(0) if self.operands else 0]
+        site = barrier.sites.setdefault(barrier.round, self.words)
+        assert site is self.words, "warps meet at different bar.sync instructions"
+        yield from self.barrier_sync()
+
+    def barrier_sync(self):
         barrier, current = self._arrive()
         while barrier.round == current:
             yield
