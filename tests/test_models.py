@@ -47,6 +47,11 @@ def test_a_full_last_wave_beats_the_widest_tile():
     assert choice.config.columns < 256 and use.last_wave_fill > 0.9
 
 
+def test_a_short_sum_over_few_rows_takes_several_waves():
+    (choice,) = planned(tir_kernels.gemm_fp8(m=128, n=32768, k=512)).choices
+    assert model.occupancy(choice.branch.case.problem, 128, choice.config, hardware.H100).waves > 1
+
+
 @both_targets
 def test_few_tiles_split_the_sum(target):
     assert planned(tir_kernels.gemm(m=16, n=256, k=16384), target).choices[0].config.split > 1

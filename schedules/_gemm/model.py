@@ -25,6 +25,8 @@ _TYPICAL_N, _TYPICAL_BATCH = 4096, 8  # stand in for symbolic sizes
 _MAX_STAGES, _ENOUGH_STAGES = 12, 6
 _MOST_PRODUCER_REGISTERS = 88
 _PREFETCHED_STEPS, _LEAST_PREFETCHED_BYTES = 5, 7 * 1024  # smaller boxes only delay the real loads
+_STREAMING_ROWS = 256  # up to here, the weights' bytes set the time
+_SHORT_SUM = 2048  # up to here, prefetching 8- or 16-bit weights costs more than it saves
 _SWITCHES = ("trim", "defer", "unpack", "prefetch")
 _L2_BYTES_PER_CYCLE = 48  # of one SM, while all are reading
 _SHARED_BYTES_PER_CYCLE = 128
@@ -208,8 +210,9 @@ def _completed(problem: Problem, m: int, bare: Wgmma, gpu: Gpu) -> Wgmma:
     elif problem.int4_group and bare.columns <= 64 and bare.rows == wgmma.ROWS * bare.warpgroups:
         config = dataclasses.replace(config, at_once=bare.depth // 2)  # short products hide little
     weights = (bare.rows * left if problem.int4_group else bare.columns * right) * bare.depth // 8
-    streaming = m <= 256 and not problem.grouped and weights >= _LEAST_PREFETCHED_BYTES
-    return dataclasses.replace(config, prefetch=_PREFETCHED_STEPS * streaming)
+    streaming = m <= _STREAMING_ROWS and not problem.grouped and weights >= _LEAST_PREFETCHED_BYTES
+    short = problem.k <= _SHORT_SUM and not problem.int4_group
+    return dataclasses.replace(config, prefetch=_PREFETCHED_STEPS * (streaming and not short))
 
 
 def _mma_tiles(problem: Problem) -> Iterator[Mma]:
@@ -300,8 +303,12 @@ def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
     compute = in_turn * (steps * step + finish) / _CYCLES_PER_US
     height, width = _sides(problem, m)
     items = problem.k * (height * left + width * right) + height * width
-    moved = (problem.batch or _TYPICAL_BATCH) * 2 * items
-    return math.hypot(compute, moved / gpu.bytes_per_us)
+    item_us = (problem.batch or _TYPICAL_BATCH) * 2 / gpu.bytes_per_us
+    # No loads hide the last wave's stores, so narrower tiles in more waves end sooner. In int4,
+    # they would unpack more.
+    exposed = isinstance(config, Wgmma) and m <= _STREAMING_ROWS and not problem.int4_group
+    last_stores = 1.5 * height * width / use.waves if exposed else 0
+    return math.hypot(compute, items * item_us) + last_stores * item_us
 
 
 @functools.cache
