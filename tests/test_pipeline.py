@@ -6,6 +6,7 @@ from tvm.s_tir import dlight
 from user_functions import legalized
 
 import tirsched
+from tirsched._toolchain import compile_source
 
 
 def module(body, *shapes):
@@ -49,6 +50,10 @@ def test_a_stock_rule_that_raises_passes_its_function_on():
     (kernel,) = kernels(tirsched.pipeline(H100)(mod))
     assert "tirsched.chosen" not in kernel.attrs
     assert tvm.compile(mod, H100, relax_pipeline=tirsched.pipeline(H100))
+
+
+def test_the_header_of_stock_tensor_core_kernels_is_found():
+    assert compile_source("#include <mma.h>\n__global__ void kernel() {}", 80).cubin
 
 
 def test_other_targets_are_refused():
