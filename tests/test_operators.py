@@ -3,6 +3,7 @@
 import inspect
 import math
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,10 @@ import tirsched
 from tirsched import relax_ops, torch_ops
 from tirsched._measure.subject import Checker
 from tirsched._measure.subjects import subject_for
+from tirsched._torch import eager
+from tirsched._torch.entry import entry_point
+from tirsched._torch.operator import OPERATORS
+from tirsched._torch.workspace import kept
 from tirsched._workload import KERNELS, parse_workload
 
 HEADS = "heads=4,kv_heads=2,dim=16"
@@ -72,6 +77,13 @@ def case(text, device):
     return "attention" if "k" in tensors else name, tensors, check
 
 
+def counting(name):
+    """The operator, skipping Python's checks on the CPU too, and a spy on its checked calls."""
+    calls = eager.Eager(OPERATORS[name], kept, checking=("cpu", "cuda"))
+    checked = calls.checked_call = mock.Mock(wraps=calls.checked_call)
+    return entry_point(OPERATORS[name], calls.known.get, checked), checked
+
+
 def test_every_kernel_has_a_case():
     assert {text.partition(":")[0] for text in CASES} == set(KERNELS)
 
@@ -80,6 +92,11 @@ def test_every_kernel_has_a_case():
 @pytest.mark.parametrize("text", CASES)
 def test_torch_eager_and_compiled(text, device):
     name, tensors, check = case(text, device)
+    repeated, checked = counting(name)
+    for _ in range(2):
+        check(repeated(**{n: t.clone() for n, t in tensors.items()}, **CASES[text]))
+    assert checked.call_count == 1
+
     operator, copies = getattr(torch_ops, name), {n: t.clone() for n, t in tensors.items()}
     check(operator(**tensors, **CASES[text]))
 
@@ -208,17 +225,37 @@ def test_a_call_does_not_take_the_settings_of_the_one_before(device):
     for scale in [*wanted] * 2:
         assert torch.equal(torch_ops.attention(q, q, q, scale=np.float64(scale)), wanted[scale])
     torch_ops.attention(q, q, q)
-    with pytest.raises(TypeError, match="too many positional"):
+    with pytest.raises(TypeError, match="takes 3 positional arguments"):
         torch_ops.attention(q, q, q, q)
     with pytest.raises(TypeError, match="casual"):
         torch_ops.attention(q, q, q, casual=True)
 
 
 @both_devices
+def test_a_tensor_outside_the_key_is_still_checked(device):
+    _, tensors, check = case(f"attention:batch=2,q_len=5,kv_len=7,{HEADS},causal=False", device)
+    q, k, v = tensors.values()
+    faults = {
+        "v must have kv_len = 7": v[:, :6].contiguous(),
+        "v must be float16": v.bfloat16(),
+        "v must be a tensor": None,
+        "v must not require": torch.nn.Parameter(v),
+    }
+    for message, wrong in faults.items():
+        attention, checked = counting("attention")
+        check(attention(q, k, v))
+        with pytest.raises(ValueError, match=message):
+            attention(q, k, wrong)
+        check(attention(q, k, v.mT.contiguous().mT))
+        assert checked.call_count == 3
+
+
+@both_devices
 def test_scans_that_share_only_the_shape_of_x(device):
+    ssd, _ = counting("ssd")
     cases = [case(f"ssd:batch=1,seq=9,heads=2,dim=8,state={n}", device) for n in (64, 128)]
     for _, tensors, check in cases * 3:
-        check(torch_ops.ssd(**tensors, dt_limit=[0, math.inf]))
+        check(ssd(**tensors, dt_limit=[0, math.inf]))
 
 
 def test_a_strided_state_is_refused_since_a_copy_would_lose_the_update():

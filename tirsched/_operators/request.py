@@ -112,5 +112,11 @@ def is_one(extent: Any) -> bool:
 
 # The operators that write into an input, and its name.
 CHANGED = {"paged_attention_append": "pages", "ssd_step": "state"}
-# Those with many inputs, whose shapes in one model all follow from that of `x`.
-SIZED_BY_X = {"ssd", "ssd_step", "chunk_scan"}
+# For those with many inputs, the ones from whose shapes the others' follow in one model.
+SIZED_BY = {
+    "attention": ("q", "k", "mask", "bias"),
+    **dict.fromkeys(
+        ("paged_attention", "paged_attention_append"), ("q", "pages", "table", "mask", "bias")
+    ),
+    **dict.fromkeys(("ssd", "ssd_step", "chunk_scan"), ("x",)),
+}

@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from tirsched._operators.request import CHANGED, Request, Tensor, request_of
 from tirsched._torch import workspace
 from tirsched._torch.eager import Eager, described, refuse_gradient
+from tirsched._torch.entry import Values, entry_point
 
 NAMESPACE = "tirsched"
 OPERATORS: dict[str, Callable[..., Request]] = {}
@@ -28,32 +29,31 @@ _SCHEMA_TYPES: dict[Any, str] = {
 def torch_operator(operator: Callable[..., Request]) -> Callable[..., Any]:
     eager, names = Eager(operator, workspace.kept), tuple(inspect.signature(operator).parameters)
     # torch.compile's CUDA graphs allow no memory to outlive a call.
-    traced = _register(operator, Eager(operator, workspace.fresh), names)
+    registered = _register(operator, Eager(operator, workspace.fresh), names)
 
-    @functools.wraps(operator, assigned=("__name__", "__qualname__", "__doc__"))
-    def call(*arguments: Any, **options: Any) -> Any:
-        if not is_compiling():
-            return eager.call(arguments, options)
+    def traced(values: Values) -> Any:
         # An exported program holds no gradients, whatever its parameters ask for.
         if torch.is_grad_enabled() and not torch.compiler.is_exporting():
-            for name, value in (*zip(names, arguments, strict=False), *options.items()):
+            for name, value in zip(names, values, strict=True):
                 if isinstance(value, torch.Tensor) and value.requires_grad:
                     refuse_gradient(name)
-        first, second = traced(*arguments, **options)
+        first, second = registered(*values)
         return (first, second) if second.dim() > 1 else first
 
-    return call
+    call = entry_point(operator, eager.known.get, eager.checked_call, is_compiling, traced)
+    return functools.wraps(operator, assigned=("__name__", "__qualname__", "__doc__"))(call)
 
 
 def _register(operator: Callable[..., Request], eager: Eager, names: tuple[str, ...]) -> Any:
     """It always returns two tensors: PyTorch cannot trace a list from an operator that mutates."""
     name, changed = operator.__name__, CHANGED.get(operator.__name__)
+    call = entry_point(operator, eager.known.get, eager.checked_call)
 
     def two(results: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         return results[0], results[1] if len(results) > 1 else results[0].new_empty(0)
 
     def run(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        results = eager.call((), dict(zip(names, values, strict=False)))
+        results = call(**dict(zip(names, values, strict=False)))
         return two(results if isinstance(results, tuple) else [results])
 
     def trace(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:

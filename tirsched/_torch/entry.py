@@ -1,0 +1,65 @@
+"""The function that users call, written out for each operator as `dataclasses` writes `__init__`.
+
+Taking `*args` and `**kwargs`, and making a key of them, costs about as much as a kernel's launch.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from tirsched._operators.request import SIZED_BY, Request, Tensor, is_tensor
+
+Values = tuple[Any, ...]  # one for each of the operator's parameters, in order
+Handler = Callable[[Values], Any]
+
+_SOURCE = """
+def make(known, checked, is_tracing, traced):
+    def {name}{signature}:
+        values = {values},
+        if is_tracing():
+            return traced(values)
+        try:
+            key = {key},
+            run = known(key)
+        except (AttributeError, TypeError):  # no tensor, or a setting without a hash
+            key = run = None
+        return run(values) if run else checked(values, key)
+    return {name}
+"""
+
+
+def entry_point(
+    operator: Callable[..., Request],
+    known: Callable[[Hashable], Handler | None],
+    checked: Callable[[Values, Hashable], Any],
+    is_tracing: Callable[[], bool] = lambda: False,
+    traced: Handler | None = None,
+) -> Callable[..., Any]:
+    """A call's key holds its settings, which tensors it has, and the shapes that size the rest."""
+    name, parameters = operator.__name__, inspect.signature(operator).parameters.values()
+    sizing = SIZED_BY.get(name) or [p.name for p in parameters]
+    source = _SOURCE.format(
+        name=name,
+        signature=inspect.Signature([p.replace(annotation=p.empty) for p in parameters]),
+        values=", ".join(map(_value, parameters)),
+        key=", ".join(filter(None, (_mark(p, p.name in sizing) for p in parameters))),
+    )
+    made: dict[str, Any] = {}
+    exec(compile(source, f"<tirsched {name}>", "exec"), globals(), made)
+    return made["make"](known, checked, is_tracing, traced)
+
+
+def _value(parameter: inspect.Parameter) -> str:
+    name = parameter.name
+    if parameter.annotation == Sequence[float] | None:  # a list has no hash
+        return f"None if {name} is None else tuple({name})"
+    return name
+
+
+def _mark(parameter: inspect.Parameter, sizing: bool) -> str:
+    name = parameter.name
+    if not is_tensor(parameter.annotation):
+        return _value(parameter)
+    if parameter.annotation is Tensor:
+        return f"{name}.shape" if sizing else ""
+    return f"None if {name} is None else {name}.shape" if sizing else f"{name} is None"
