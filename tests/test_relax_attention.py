@@ -180,7 +180,7 @@ def test_a_hugging_face_model_in_bfloat16_with_a_dynamic_length():
     model = transformers.LlamaForCausalLM(config).bfloat16().eval()
     logits = Function(lambda ids: model(ids, use_cache=False).logits)
     logits.model = model
-    length = {1: torch.export.Dim("length", max=512)}
+    length = {1: torch.export.Dim.DYNAMIC}  # PyTorch 2.11 cannot prove its guards for a named one
     program = torch.export.export(logits, (torch.arange(7)[None],), dynamic_shapes=((length,),))
     mod, weights = relax.frontend.detach_params(
         tirsched.from_torch(program, keep_params_as_input=True)
