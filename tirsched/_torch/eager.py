@@ -28,7 +28,7 @@ class _Layout(NamedTuple):
 
 Inputs = Sequence[torch.Tensor]
 Results = torch.Tensor | tuple[torch.Tensor, ...]
-Allocator = Callable[[torch.Tensor], torch.Tensor]  # takes the first input
+Allocator = Callable[[], torch.Tensor]
 
 
 class _Launch(NamedTuple):
@@ -47,24 +47,25 @@ def _runner(
 
     def run_one(inputs: Inputs) -> Results:
         if workspace:
-            kernel(*inputs, workspace(), result := allocate(inputs[0]))
+            kernel(*inputs, workspace(), result := allocate())
         else:
-            kernel(*inputs, result := allocate(inputs[0]))
+            kernel(*inputs, result := allocate())
         return result
 
     def run_several(inputs: Inputs) -> Results:
-        results = [each(inputs[0]) for each in outputs]
+        results = [each() for each in outputs]
         kernel(*inputs, *[workspace()] if workspace else (), *results)
         return tuple(results)
 
     return run_several if others else run_one
 
 
-def _on_gpu(index: int, kernel: Callable[..., None], *tensors: object) -> None:
+def _on_gpu(index: int, run: Callable[[Inputs], Results], inputs: Inputs) -> Results:
+    """Outputs are allocated on the current device, and TVM would leave that changed."""
     if index == torch.cuda.current_device():
-        return kernel(*tensors)
-    with torch.cuda.device(index):  # TVM would leave the current device changed
-        return kernel(*tensors)
+        return run(inputs)
+    with torch.cuda.device(index):
+        return run(inputs)
 
 
 def described(value: Any) -> Any:
@@ -81,13 +82,12 @@ def _is_layout(item: Any) -> bool:
     return isinstance(item, tuple) and any(isinstance(part, torch.dtype) for part in item)
 
 
-def _allocator(output: Tensor, first: Tensor, device: torch.device) -> Allocator:
-    """Both are quicker than `empty`."""
-    if output == first:
-        return torch.empty_like
-    shape, dtype = output.shape, getattr(torch, output.dtype)
-    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return lambda _: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+def _allocator(output: Tensor, device: torch.device) -> Allocator:
+    """The one that torch.compile's code calls. It takes a third of the time of `empty`."""
+    empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+    shape = tuple(output.shape)
+    strides = tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
+    return functools.partial(empty, shape, strides, getattr(torch, output.dtype))
 
 
 class Eager:
@@ -165,9 +165,11 @@ class Eager:
         kernel = compiled(request.kernel, arguments, device)
         only_device = device.type == "cpu" or torch.cuda.device_count() == 1
         run = _runner(
-            kernel if only_device else functools.partial(_on_gpu, index, kernel),
-            [_allocator(output, request.given[first], device) for output in request.outputs],
+            kernel,
+            [_allocator(output, device) for output in request.outputs],
             functools.partial(self._workspaces, size, device, index) if size else None,
         )
+        if not only_device:
+            run = functools.partial(_on_gpu, index, run)
         inputs = itemgetter(*map(self._names.index, request.given))
         return _Launch(run, inputs, list(request.given), device, only_device)
