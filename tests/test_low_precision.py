@@ -14,13 +14,16 @@ from support import (
     guarded,
     kernel_on,
     planned,
+    require_form,
 )
 
 from tirsched import tir_kernels
+from tirsched._measure.bench import measure
 from tirsched._measure.subject import Checker
 from tirsched._measure.subjects import subject_for
 from tirsched._workload import parse_workload
 from tirsched.schedules._gemm.problem import Mma, Wgmma
+from tirsched.schedules._rule import no_logs
 
 FP8 = "dtype=float8_e4m3fn"
 
@@ -193,3 +196,11 @@ def test_one_int4_build_serves_every_row_count(target):
     for m in (1, 16, 17, 64, 200, 1000, 8192):
         subject.arguments["m"] = m
         Checker(subject).check(guarded(kernel))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m, peer", [(64, "cublas-blockwise"), (70, "cublas-bf16")])
+def test_a_shape_that_cublas_lacks_in_fp8_still_has_a_peer(m, peer):
+    require_form(H100)
+    row, _ = measure(parse_workload(f"gemm_fp8:m={m},n=256,k=1024"), no_logs)
+    assert row["peer"] == peer

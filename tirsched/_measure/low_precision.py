@@ -86,6 +86,12 @@ class GemmFp8(_LowPrecision):
             left, right = self.beside([x], copies, laid_out)
             torch._scaled_mm(x, w.T, left, right, out_dtype=out.dtype)
 
+        x, x_scales, w, w_scales = self.inputs()
+        try:
+            call(x, x_scales, w, w_scales, x.new_empty(0, dtype=self.dtype))
+        except (RuntimeError, ValueError):  # cuBLAS has no fp8 kernel for many odd shapes
+            return [self._in_bfloat16(1)]
+        copies.clear()
         return [("cublas-blockwise" if by_block else "cublas-rowwise", call)]
 
 
