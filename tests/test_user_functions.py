@@ -1,6 +1,7 @@
 """Users' own products, scheduled and run."""
 
 import operator
+from dataclasses import replace
 
 import pytest
 import torch
@@ -23,6 +24,8 @@ from user_functions import (
     half_accumulator,
     scaled_activations,
 )
+
+from tirsched.schedules._gemm.problem import Wgmma
 
 
 def assert_right(kernel, func, meaning, m, device):
@@ -85,6 +88,28 @@ def test_an_epilogue_in_16_bits_rounds_where_it_says(dtype, target, device):
     # A GPU may fuse two 16-bit operations, and its sigmoid may round the other way.
     error = 0 if device == "cpu" else 3 * torch.finfo(y.dtype).eps
     torch.testing.assert_close(out, expected, rtol=error, atol=error / 99)
+
+
+@both_devices
+@pytest.mark.parametrize(
+    "k, config",
+    [
+        (72, Wgmma(64, 208, 1, 2, defer=1)),  # too few steps to finish a tile beside the next
+        (520, Wgmma(64, 144, 1, 2, defer=1)),
+        (72, Wgmma(256, 32, 2, 2, defer=1)),
+        (200, Wgmma(64, 72, 1, 2, defer=1)),  # a strip too narrow to fetch
+    ],
+)
+def test_an_epilogue_that_waits_for_the_next_tile(k, config, device):
+    m = 140 if device == "cpu" else 20001
+    func = gated_in_half(m, 216, k, "float16", operator.mul)
+    x, w, gate, out = random_arguments(func, device=device)
+    at_once = torch.empty_like(out)
+    kernel_on(device, func, H100, replace(config, defer=0))(x, w, gate, at_once)
+    guarded(kernel_on(device, func, H100, config))(x, w, gate, out)
+    assert torch.equal(out, at_once)
+    exact = torch.nn.functional.silu(x.double() @ w.double().T) * gate
+    assert (out - exact).norm() < torch.finfo(out.dtype).eps * exact.norm()
 
 
 @pytest.mark.parametrize("m", [128, 512, 2048])

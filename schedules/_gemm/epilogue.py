@@ -1,6 +1,8 @@
 """From a tile of float32 sums to the output, through the user's element-wise work."""
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ from tirsched.schedules._tiles.order import Tile, Tiling
 from tirsched.schedules._tiles.shared import SharedTile
 
 _Loaded = dict[tuple[int, int, int], list[Expr]]  # (input, half, block's column) to two values
+_Totals = list[dict[Var, Expr]]  # a block's four sums, under the names that the result has for them
 _SUMS_BESIDE_TWO_STRIPS = 128  # registers; with more, a residual's loads spill
 
 
@@ -30,10 +33,21 @@ class Strip(NamedTuple):
     first: int
     blocks: list[list[Expr]]
 
+    @property
+    def width(self) -> int:
+        return len(self.blocks) * BLOCK
+
 
 def strip_places(sums: Fragment) -> list[tuple[int, int, int]]:
     """Each strip's band, first column and width."""
     return [(b, *strip) for b in range(len(sums.bands)) for strip in outlet.strips(sums.columns)]
+
+
+def _corner(sums: Fragment, tile: Tile, strip: Strip) -> tuple[Expr, Expr]:
+    return (
+        code.variable("strip_row", tile.row + sums.band_row(strip.band)),
+        code.variable("strip_column", tile.column + sums.first_column + strip.first),
+    )
 
 
 def plainly_read(gemm: Gemm) -> list[Buffer]:
@@ -58,7 +72,15 @@ class Epilogue:
         self.outlet = outlet.Outlet(cta, base, slots, self.layout is not None, self.transposed)
         self.maps = tma.StripMaps(cta, self.layout)
         self.inputs = self._paired_inputs()
+        by_row = (run for run in self.inputs if ex.used(run.load, product.rows.extents))
+        self.residual = next((r for r in by_row if dense_along(r.load, product.columns)), None)
         self.result, self.rounded = with_roundings_named(in_float32(product.result), product.total)
+
+    @property
+    def rounds_first(self) -> str | None:
+        """The 16-bit type that the sums are rounded to, if all further work starts from that."""
+        only_rounded = len(self.rounded) == 1 and not ex.used(self.result, [self.product.total])
+        return next(iter(self.rounded)) if only_rounded else None
 
     def _as_stored(self, row: Any, column: Any) -> tuple[Any, Any]:
         return (column, row) if self.transposed else (row, column)
@@ -102,12 +124,30 @@ class Epilogue:
         for at, (band, first, width) in enumerate(places):
             due = places[len(loaded) : at + 1 + ahead]
             loaded += [self._load_inputs(sums, tile, *place) for place in due]
-            steps = range(first, first + width, BLOCK)
-            yield Strip(band, first, list(self._results(sums, tile, band, steps, loaded[at])))
+            blocks = range(first // BLOCK, (first + width) // BLOCK)
+            totals = (self._with_roundings(sums.block(band, block)) for block in blocks)
+            yield self._results(sums, tile, band, first, totals, loaded[at])
+
+    def finished(self, sums: Fragment, tile: Tile, rounded: Strip, residual: Strip | None) -> Strip:
+        """From sums as `rounds_first` names them, and the residual if it has been fetched."""
+        ((dtype, name),), (band, first, blocks) = self.rounded.items(), rounded
+        loaded = self._load_inputs(sums, tile, band, first, rounded.width, residual)
+        totals = (
+            [{name: halves.unpack(dtype, word, odd)} for word in words for odd in (0, 1)]
+            for words in blocks
+        )
+        return self._results(sums, tile, band, first, totals, loaded)
+
+    def residual_at(self, sums: Fragment, tile: Tile, strip: Strip) -> Window:
+        assert self.residual is not None
+        load, (row, column) = self.residual.load, _corner(sums, tile, strip)
+        return dataclasses.replace(
+            self._window(tile, row, column),
+            element=lambda i, j: self.product.at(load, tile.b, row + i, column + j),
+        )
 
     def put(self, sums: Fragment, tile: Tile, strip: Strip) -> None:
-        row = code.variable("strip_row", tile.row + sums.band_row(strip.band))
-        column = code.variable("strip_column", tile.column + sums.first_column + strip.first)
+        row, column = _corner(sums, tile, strip)
         window = self._window(tile, row, column)
         self.outlet.put(
             strip.blocks,
@@ -126,7 +166,13 @@ class Epilogue:
         return row, column
 
     def _load_inputs(
-        self, sums: Fragment, tile: Tile, band: int, first: int, width: int
+        self,
+        sums: Fragment,
+        tile: Tile,
+        band: int,
+        first: int,
+        width: int,
+        residual: Strip | None = None,
     ) -> _Loaded:
         loaded: _Loaded = {}
         for index, run in enumerate(self.inputs):
@@ -134,8 +180,11 @@ class Epilogue:
             for step in range(first, first + width, BLOCK):
                 for half in (0, 1) if by_row else (0,):
                     at = self._clamped(tile, sums.line(band, half).row, sums.lane_column + step, 2)
-                    words = code.registers("input", run.item_bytes // 2)
-                    memory.load_global(words, self.product.at(run.load, tile.b, *at))
+                    if residual and run is self.residual:
+                        words = [residual.blocks[(step - first) // BLOCK][half]]
+                    else:
+                        words = code.registers("input", run.item_bytes // 2)
+                        memory.load_global(words, self.product.at(run.load, tile.b, *at))
                     if run.item_bytes == 2:
                         pair = [halves.unpack(dtype, words[0], odd) for odd in (0, 1)]
                     else:
@@ -144,24 +193,30 @@ class Epilogue:
         return loaded
 
     def _results(
-        self, sums: Fragment, tile: Tile, band: int, steps: range, loaded: _Loaded
-    ) -> Iterator[list[Expr]]:
-        rows = [sums.line(band, half).row for half in (0, 1)]
-        for step in steps:
-            values, totals = [], sums.block(band, step // BLOCK)
-            for place, rounded in enumerate(self._rounded_in_pairs(totals)):
+        self,
+        sums: Fragment,
+        tile: Tile,
+        band: int,
+        first: int,
+        totals: Iterable[_Totals],
+        loaded: _Loaded,
+    ) -> Strip:
+        rows, blocks = [sums.line(band, half).row for half in (0, 1)], []
+        for step, block in zip(itertools.count(first, BLOCK), totals):
+            values = []
+            for place, own in enumerate(block):
                 half, odd = divmod(place, 2)
                 result = self._with_inputs(
                     [loaded[i, half, step][odd] for i in range(len(self.inputs))]
                 )
                 at = self._clamped(tile, rows[half], sums.lane_column + (step + odd))
-                own = {self.product.total: totals[place], **rounded}
                 values.append(ex.substitute(self.product.at(result, tile.b, *at), own))
-            yield values if self.direct else [halves.join(*values[:2]), halves.join(*values[2:])]
+            blocks.append(values if self.direct else [*map(halves.join, values[::2], values[1::2])])
+        return Strip(band, first, blocks)
 
-    def _rounded_in_pairs(self, totals: Sequence[Expr]) -> list[dict[Var, Expr]]:
-        """ptxas serialises every wgmma if their sums are rounded one at a time."""
-        values: list[dict[Var, Expr]] = [{} for _ in totals]
+    def _with_roundings(self, totals: Sequence[Expr]) -> _Totals:
+        """They are rounded in pairs: otherwise ptxas serialises every wgmma."""
+        values = [{self.product.total: total} for total in totals]
         for dtype, rounded in self.rounded.items():
             for first in (0, 2):
                 pair = halves.pack(dtype, *totals[first : first + 2])

@@ -6,7 +6,7 @@ from tvm.tirx import Expr
 
 from tirsched.schedules._expr import static, u32
 from tirsched.schedules._hardware import WARP
-from tirsched.schedules._tiles import code, launch, memory
+from tirsched.schedules._tiles import code, copy, launch, memory
 from tirsched.schedules._tiles.copy import Pieces, Window
 from tirsched.schedules._tiles.fragment import BAND, BLOCK
 from tirsched.schedules._tiles.mma import SliceReader
@@ -50,8 +50,7 @@ class Outlet:
 
         TMA stops only at the tensor's edge. Where `tma_may_clip` is false the lanes store instead.
         """
-        slot = self.base + self._strips % self.slots * SLOT_BYTES
-        tile = SharedTile.at(slot, *(BAND, len(blocks) * BLOCK)[:: -1 if self.transposed else 1])
+        tile = self._slot(self._strips % self.slots, len(blocks) * BLOCK)
         # Which slot the previous tile ended on is not tracked, so the first strip waits for all.
         self._await_slots(self.slots - 1 if self._strips else 0)
         self._strips += 1
@@ -70,6 +69,29 @@ class Outlet:
                 # The shuffle stops ptxas from holding this rare path's addresses in registers.
                 lane = launch.exchange(self.cta.lane, 0) % WARP if self.by_tma else self.cta.lane
                 Pieces(tile, lane, WARP).store(target)
+
+    def fetch(self, sources: Sequence[tuple[Window, int]]) -> None:
+        """The other way: starts copying a strip of each width into the slots, for `take`."""
+        self._await_slots(0)
+        launch.sync_warp()
+        # The shuffle stops ptxas from holding the addresses in registers between tiles.
+        lane = launch.exchange(self.cta.lane, 0) % WARP
+        for slot, (source, width) in enumerate(sources):
+            Pieces(self._slot(slot, width), lane, WARP).load(source)
+        copy.commit()
+
+    def take(self, width: int) -> list[list[Expr]]:
+        """The blocks, an even number, that were fetched into the slot that `put` uses next."""
+        copy.wait(0)
+        launch.sync_warp()
+        tile = self._slot(self._strips % self.slots, width)
+        reader = SliceReader(tile, "a", self.cta.lane, 0, BAND)
+        pairs = [reader.read(step)[0] for step in range(width // BAND)]
+        return [pair[at : at + 2] for pair in pairs for at in (0, 2)]
+
+    def _slot(self, slot: int, width: int) -> SharedTile:
+        shape = (BAND, width)[:: -1 if self.transposed else 1]
+        return SharedTile.at(self.base + slot * SLOT_BYTES, *shape)
 
     def drain(self) -> None:
         """Before the CTA ends, or the slots are put to another use."""
