@@ -1,5 +1,6 @@
 import pytest
 import torch
+from emulator import ptx
 from support import (
     A100,
     H100,
@@ -60,6 +61,21 @@ def test_plain_algorithm(text, symbolic):
 )
 def test_each_feature_on_ragged_edges(shape, config, device):
     check(device, f"gemm:{shape}", H100 if isinstance(config, Wgmma) else A100, config)
+
+
+@pytest.mark.parametrize("m", [9, 32, 40, 65])
+def test_tma_loads_no_row_past_the_edge(m, monkeypatch):
+    """It would zero them, which takes longer than the products of a narrow tile."""
+    load, box, inside = ptx.Instruction.cp_async_bulk_tensor_g2s, ptx._box, []
+
+    def watched(instruction):
+        inside.append(box(instruction.get(1), instruction._corner(2), 0)[1].all())
+        load(instruction)
+
+    monkeypatch.setattr(ptx.Instruction, "cp_async_bulk_tensor_g2s", watched)
+    config = Wgmma(64, 16, 1, 2, cluster_columns=2)
+    check("cpu", f"gemm:m={m},n=40,k=64", H100, config, symbolic=m == 65)
+    assert inside and all(inside)
 
 
 @both_devices

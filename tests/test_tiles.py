@@ -15,6 +15,7 @@ from tirsched.schedules._tiles import code, copy, launch, memory, mma, outlet, r
 from tirsched.schedules._tiles.fragment import Fragment, across_row, fold
 from tirsched.schedules._tiles.order import Tiling
 from tirsched.schedules._tiles.shared import SharedTile
+from tirsched.schedules._tiles.shared_load import SharedLoad
 from tirsched.schedules._tiles.split_sum import sum_parts
 
 pytestmark = both_devices
@@ -140,13 +141,14 @@ def test_a_product_feeds_another_with_a_transposed_right_operand(depth, target, 
 def test_a_ring_streams_more_tiles_than_it_has_slots(cluster, device):
     def body(cta, arena, x, out):
         tile = SharedTile.at(arena, 24, 64)
-        load, slots = tma.SharedLoad(cta, layout(x), tile, cluster), ring.Ring(cta, 2, 4, cluster)
+        load = SharedLoad(cta, layout(x), tile, cluster, clipped=False)
+        slots = ring.Ring(cta, 2, 4, cluster)
         roles = ring.Roles(cta)
         ring.publish_barriers(cta)
         at = slots.start()
         with roles.producer(), code.when(roles.warp == 0), launch.one_lane():  # noqa: SIM117
             with code.loop(5, "step") as step:
-                full = slots.claim(at, load.size)
+                full = slots.claim(at, load.size(step * 24))
                 load.start(at.slot * tile.size, step * 24, 0, {}, full, cta.rank, 0b11)
                 at.advance()
         with roles.consumer(), code.loop(5, "step") as step:

@@ -12,9 +12,10 @@ from tirsched.schedules._gemm.epilogue import Epilogue, plainly_read
 from tirsched.schedules._gemm.problem import Gemm, Problem, Wgmma
 from tirsched.schedules._gemm.promotion import Promotion
 from tirsched.schedules._hardware import Gpu, ceil_div
-from tirsched.schedules._tiles import code, launch, outlet, ring, shared, tma, wgmma
+from tirsched.schedules._tiles import code, launch, outlet, ring, shared, wgmma
 from tirsched.schedules._tiles.fragment import Fragment
 from tirsched.schedules._tiles.order import GroupedTiling, Tile, fewest_workers
+from tirsched.schedules._tiles.shared_load import SharedLoad
 from tirsched.schedules._tiles.split_sum import sum_parts
 from tirsched.tir_kernels._quantize import FP8
 
@@ -83,11 +84,14 @@ class Kernel:
             self.scales = scales.Staged(self.gemm, self.problem, config, cta.shared(size))
         self.x, self.w = self.problem.tiles(config, self.stages)
         x_layout, w_layout = self.gemm.layouts()
-        self.x_load = tma.SharedLoad(cta, x_layout, self.x, config.cluster_columns)
-        self.w_load = tma.SharedLoad(cta, w_layout, self.w, config.cluster_rows)
+        # A group's tiles start at any row, and the rows of [k, n] weights are terms of the sum.
+        clips_x = not self.tiling.rows_are_whole and self.gemm.counts is None
+        clips_w = not self.tiling.columns_are_whole and not self.gemm.transposed
+        self.x_load = SharedLoad(cta, x_layout, self.x, config.cluster_columns, clips_x)
+        self.w_load = SharedLoad(cta, w_layout, self.w, config.cluster_rows, clips_w)
         with code.when(self.roles.warp == 1), launch.one_lane():
-            self.x_load.map.prefetch_descriptor()
-            self.w_load.map.prefetch_descriptor()
+            self.x_load.prefetch_descriptors()
+            self.w_load.prefetch_descriptors()
         fillers = 2 if self.scales else 1
         self.ring = ring.Ring(cta, config.stages, warps, config.cluster // config.split, fillers)
         self.first = cta.index // config.cluster
@@ -147,9 +151,10 @@ class Kernel:
         )
         with self.tiling.each(self.first, self.stride) as whole:
             tile, (first, count) = self._own(whole), self._steps(whole)
+            size = code.kept(ex.i32(self.x_load.size(tile.row) + self.w_load.size(tile.column)))
             with code.loop(count, "step", unroll=False) as step:
                 x_corner, w_corner = self._corners(tile, first + step)
-                full = self.ring.claim(at, self.x_load.size + self.w_load.size)
+                full = self.ring.claim(at, size)
                 offset, batch = at.slot * self.stage_bytes, self.gemm.product.batch.at(tile.b)
                 self.x_load.start(offset, *x_corner, batch, full, beside, same_rows)
                 self.w_load.start(offset, *w_corner, batch, full, above, same_columns)

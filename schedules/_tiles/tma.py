@@ -13,12 +13,11 @@ from tvm.tirx import Buffer, Expr, Var
 
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._blocks import buffer
-from tirsched.schedules._hardware import round_up
 from tirsched.schedules._product.description import Axes
 from tirsched.schedules._tiles import code
 from tirsched.schedules._tiles.code import Value
 from tirsched.schedules._tiles.launch import Cta
-from tirsched.schedules._tiles.shared import ITEM, SharedTile, tile_bytes
+from tirsched.schedules._tiles.shared import ITEM, SharedTile
 
 _MAX_RANK = 5
 _SWIZZLE_MODE = {16: 0, 32: 1, 64: 2, 128: 3}
@@ -43,6 +42,10 @@ class Layout:
     @property
     def item_type(self) -> str:
         return str(self.tensor.dtype) if ex.item_bytes(self.tensor.dtype) == ITEM else "uint16"
+
+    @property
+    def rows(self) -> Expr:
+        return next(d.extent for d in self.dimensions if d.coordinate.same_as(self.row))
 
     def coordinates(self, row: Value, column: Value, others: Mapping[Var, Expr]) -> list[Expr]:
         values = {**others, self.row: ex.i64(row), self.column: ex.i64(column)}
@@ -108,13 +111,13 @@ class TensorMap:
         self,
         cta: Cta,
         layout: Layout | None,
-        rows: int,
+        rows: Value,
         panel_columns: int,
         exists: Expr | bool = True,
     ) -> None:
         """An empty tensor can have no map, so `exists` says on the host whether to make it."""
         assert layout is not None, "the model admitted a tensor that TMA cannot address"
-        self.layout, self.rows = layout, rows
+        self.layout = layout
         storage = T.tvm_stack_alloca("tensormap", 1)
         handle, dimensions = Var("tensor_map", storage.ty), layout.dimensions
         box = [
@@ -205,37 +208,3 @@ class StripMaps:
         self, strip: SharedTile, row: Value, column: Value, others: Mapping[Var, Expr]
     ) -> None:
         self._map_for(strip.rows, strip.columns).store(strip, row, column, others)
-
-
-class SharedLoad:
-    """Fills a tile that `sharers` CTAs of a cluster all need. Each fetches some rows for all."""
-
-    def __init__(self, cta: Cta, layout: Layout | None, tile: SharedTile, sharers: int = 1) -> None:
-        self.tile, self.sharers = tile, sharers
-        # A share starts on a multiple of 8 rows, so the last may overlap the one before it.
-        self.map = TensorMap(cta, layout, round_up(tile.rows // sharers, 8), tile.panel_columns)
-        self.size = sharers * tile_bytes(self.map.rows, tile.columns)
-
-    def start(
-        self,
-        offset: Value,
-        row: Value,
-        column: Value,
-        others: Mapping[Var, Expr],
-        barrier: Expr,
-        share: Value = 0,
-        peers: Value = 0,
-    ) -> None:
-        """Into the tile `offset` bytes further. `peers` is the sharers' mask."""
-        skipped = self._skipped(share)
-        part = self.tile.moved(offset).row_range(skipped, self.map.rows)
-        self.map.load(
-            part, row + skipped, column, others, barrier, peers if self.sharers > 1 else None
-        )
-
-    def prefetch(self, row: Value, column: Value, others: Mapping[Var, Expr], share: Value) -> None:
-        self.map.prefetch(self.tile, row + self._skipped(share), column, others)
-
-    def _skipped(self, share: Value) -> Value:
-        rows = self.map.rows
-        return tirx.min(share * rows, self.tile.rows - rows) if self.sharers > 1 else 0
