@@ -23,6 +23,8 @@ Config = Wgmma | Mma
 
 _TYPICAL_N, _TYPICAL_BATCH = 4096, 8  # stand in for symbolic sizes
 _MAX_STAGES, _ENOUGH_STAGES = 12, 6
+_INT4_DEPTHS = (64, 128, 256)
+_DEEP_STAGES = 4  # unpacking sets the pace, and more requests at once only delay the first
 _MOST_PRODUCER_REGISTERS = 88
 _PREFETCHED_STEPS, _LEAST_PREFETCHED_BYTES = 5, 7 * 1024  # smaller boxes only delay the real loads
 _STREAMING_ROWS = 256  # up to here, the weights' bytes set the time
@@ -177,7 +179,7 @@ def _wgmma_tiles(problem: Problem, m: int, gpu: Gpu) -> Iterator[Wgmma]:
     clusters = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8)]
     shapes = [(64, 1), (128, 2), (192, 3), (256, 2)]
     fp8 = problem.dtype == FP8
-    depths = (FP8_BLOCK,) if fp8 else (64, 128, 256) if problem.int4_group else (64,)
+    depths = (FP8_BLOCK,) if fp8 else _INT4_DEPTHS if problem.int4_group else (64,)
     for (rows, warpgroups), columns, cluster, depth in itertools.product(
         shapes, range(16, 257, 8), clusters, depths
     ):
@@ -211,6 +213,9 @@ def _completed(problem: Problem, m: int, bare: Wgmma, gpu: Gpu) -> Wgmma:
         config = dataclasses.replace(config, at_once=bare.depth // 2)  # short products hide little
     weights = (bare.rows * left if problem.int4_group else bare.columns * right) * bare.depth // 8
     streaming = m <= _STREAMING_ROWS and not problem.grouped and weights >= _LEAST_PREFETCHED_BYTES
+    if streaming and problem.int4_group and bare.depth == _INT4_DEPTHS[-1]:
+        stages = min(stages, _DEEP_STAGES)
+        return dataclasses.replace(config, stages=stages, prefetch=_DEEP_STAGES // 2)
     short = problem.k <= _SHORT_SUM and not problem.int4_group
     return dataclasses.replace(config, prefetch=_PREFETCHED_STEPS * (streaming and not short))
 

@@ -5,7 +5,7 @@ from tvm import tirx
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._gemm.identified import match_identified
 from tirsched.schedules._gemm.problem import Gemm
-from tirsched.schedules._gemm.q4 import case_for
+from tirsched.schedules._gemm.q4 import Q4Case, case_for
 from tirsched.schedules._gemv.rule import MAX_ROWS, gemv_branches
 from tirsched.schedules._hardware import Gpu, ceil_div
 from tirsched.schedules._product.match import match_product
@@ -15,6 +15,7 @@ from tirsched.tir_kernels._quantize import FP8
 
 # A symbolic row count gets a kernel for each of these bounds; the last has no limit.
 _ROW_BUCKETS = (64, 128, 256, 512, 1024, 4096)
+_NARROW_BUCKETS = (16, 32)  # with int4 weights, where the rows are a tile's columns
 
 
 class GEMM(Rule):
@@ -40,7 +41,8 @@ class GEMM(Rule):
             require(identified or rows > MAX_ROWS, f"it has at most {MAX_ROWS} rows")
             return [Branch(product.given(True), case_for(gemm, ceil_div(rows, groups), gpu))]
         few = [] if identified else gemv_branches(product, gpu, unbounded=False)
-        buckets = (16, 32, *_ROW_BUCKETS) if gemm.int4 else _ROW_BUCKETS
+        transposed = gemm.int4 or isinstance(case_for(gemm, 1, gpu), Q4Case)
+        buckets = (*_NARROW_BUCKETS, *_ROW_BUCKETS) if transposed else _ROW_BUCKETS
         bounds = [size <= m * groups for m in buckets[:-1]] + [True]
         return few + [
             Branch(product.given(bound), case_for(gemm, m, gpu))
