@@ -1,15 +1,17 @@
 import json
 import logging
 import os
+import re
 import signal
 import sys
 import time
 import types
 from contextlib import closing
+from functools import partial
 
 import pytest
 import tvm
-from support import H100, planned, relax_module, source_of
+from support import H100, ROOT, planned, relax_module, source_of
 from tvm import relax
 from tvm.s_tir import meta_schedule as ms
 
@@ -140,6 +142,16 @@ def test_the_space_plugs_into_tune_tir(tmp_path, without_a_gpu):
     assert choice.source.endswith("line 1") and choice.config in choice.branch.case.candidates()[:4]
     replayed = schedules.lower(H100)(ms.tir_integration.compile_tir(database, func, H100).mod)
     assert encode(choice.config) in replayed["main"].attrs["tirsched.chosen"][0]
+
+
+@pytest.mark.slow
+def test_the_manuals_builder_finishes_every_trial(tmp_path, monkeypatch, without_a_gpu):
+    measuring = {name: without_a_gpu[name] for name in ("runner", "measure_callbacks")}
+    monkeypatch.setattr(ms, "tune_tir", partial(ms.tune_tir, **measuring))
+    monkeypatch.chdir(tmp_path)
+    (code,) = re.findall(r"```python gpu\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.S)
+    exec(code, {"tvm": tvm, "target": H100})
+    assert measuring["runner"].runs == 4
 
 
 @pytest.mark.parametrize(
