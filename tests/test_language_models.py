@@ -102,7 +102,7 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers():
 
 
 @slow_for_a100
-@pytest.mark.parametrize("name", ["llama", "mamba2"])
+@pytest.mark.parametrize("name", [pytest.param("llama", marks=pytest.mark.slow), "mamba2"])
 def test_the_models_build_on_our_rules(name, target):
     model = MODELS[name][1](target)
     report = tirsched.report(model.module, target).splitlines()

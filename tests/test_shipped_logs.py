@@ -27,7 +27,9 @@ def stock_records(folder):
 
 
 @pytest.mark.filterwarnings("error:.*skipped")
-@pytest.mark.parametrize("name, arch", [("h100", "sm_90"), ("a100", "sm_80")])
+@pytest.mark.parametrize(
+    "name, arch", [("h100", "sm_90"), pytest.param("a100", "sm_80", marks=pytest.mark.slow)]
+)
 def test_they_load_in_tvm_and_their_best_records_build(name, arch):
     for run in read_manifest(SHIPPED / name)["runs"]:
         assert run["arch"] == arch
@@ -65,6 +67,7 @@ def test_they_are_small():
     assert sum(path.stat().st_size for path in files) < 2.5e6
 
 
+@pytest.mark.slow
 def test_shipping_replaces_another_gpus_records_and_adds_to_its_own(tmp_path):
     root = shutil.copytree(SHIPPED, tmp_path / "shipped", symlinks=True)
     for n, trials, records in ((64, KEPT + 1, KEPT), (32, 1, KEPT + 1)):
