@@ -10,27 +10,39 @@ import torch
 
 from tirsched._measure.subject import Call, Checker, Subject
 
-ROTATED_BYTES = 200e6  # four L2 caches
+_LEAST_READ_BYTES = 200e6  # four L2 caches
+_MOST_BYTES = 4 * 10**9
 _MAX_COPIES = 2000  # an input under 100 KB stays cached: launches, not memory, then set its time
 _GRAPH_SECONDS = 1e-3  # long enough to hide the launch of the graph itself
 
 
 class Rotation:
-    """Copies of a workload's tensors."""
+    """Copies of a workload's tensors, one for each call of a graph as far as memory allows.
+
+    Streaming loads do not displace what L2 already holds. Over only four caches' worth of copies,
+    a GEMV therefore finds up to a tenth of its weights there.
+    """
 
     def __init__(self, subject: Subject, checker: Checker) -> None:
-        copies = min(math.ceil(ROTATED_BYTES / subject.bytes_read(checker.inputs)), _MAX_COPIES)
-        self.sets = [
-            [*(tensor.clone() for tensor in checker.inputs), *checker.outputs()]
-            for _ in range(max(copies, 2))
-        ]
+        self._checker, self._sets = checker, list[list[torch.Tensor]]()
+        least = math.ceil(_LEAST_READ_BYTES / subject.bytes_read(checker.inputs))
+        self._least = max(min(least, _MAX_COPIES), 2)
+        room = min(_MOST_BYTES, torch.cuda.mem_get_info()[0] // 4)
+        size = sum(tensor.nbytes for tensor in (*checker.inputs, *checker.plain))
+        self._most = max(min(room // size, _MAX_COPIES), self._least)
 
     def capture(self, call: Call) -> "Replay":
-        for tensors in self.sets:  # lazy set-up must not be captured
+        short = self._replay(call, self._least)
+        calls = min(round(_GRAPH_SECONDS / short.seconds(1)), 16 * self._least)
+        return self._replay(call, calls) if calls > self._least else short
+
+    def _replay(self, call: Call, calls: int) -> "Replay":
+        copies, checker = min(calls, self._most), self._checker
+        while len(self._sets) < copies:
+            self._sets.append([*(tensor.clone() for tensor in checker.inputs), *checker.outputs()])
+        for tensors in self._sets[:copies]:  # lazy set-up must not be captured
             call(*tensors)
-        once = Replay(call, self.sets)
-        rounds = min(round(_GRAPH_SECONDS / (once.seconds(1) * len(self.sets))), 16)
-        return Replay(call, self.sets * rounds) if rounds > 1 else once
+        return Replay(call, self._sets[:copies] * round(calls / copies))
 
 
 class Replay:
