@@ -8,7 +8,7 @@ demo: .venv/.ready
 	.venv/bin/python examples/demo.py
 
 test: .venv/.ready
-	.venv/bin/python -m pytest -n auto --maxprocesses 8
+	.venv/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/.ready
 	.venv/bin/ruff check .
@@ -18,5 +18,5 @@ lint: .venv/.ready
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --editable ".[cuda,torch,rpc,test,lint]" $(TORCH)
+	.venv/bin/python -m pip install --quiet --no-compile --editable ".[cuda,torch,rpc,test,lint]" $(TORCH)
 	touch $@

@@ -20,6 +20,7 @@ sys.path.append(str(ROOT / "benchmarks"))
 from ship_logs import KEPT, ship
 
 SHIPPED = ROOT / "tuning_logs"
+SHARES = 6  # of the workloads; CI has time for one
 
 
 def stock_records(folder):
@@ -27,17 +28,18 @@ def stock_records(folder):
 
 
 @pytest.mark.filterwarnings("error:.*skipped")
+@pytest.mark.parametrize("name, arch", [("h100", "sm_90"), ("a100", "sm_80")])
 @pytest.mark.parametrize(
-    "name, arch", [("h100", "sm_90"), pytest.param("a100", "sm_80", marks=pytest.mark.slow)]
+    "share", [0, *(pytest.param(share, marks=pytest.mark.slow) for share in range(1, SHARES))]
 )
-def test_they_load_in_tvm_and_their_best_records_build(name, arch):
+def test_they_load_in_tvm_and_their_best_records_build(name, arch, share):
     for run in read_manifest(SHIPPED / name)["runs"]:
         assert run["arch"] == arch
         assert name.upper() in run["gpu"] or "ranked on" in run["note"]
     records = sorted(stock_records(SHIPPED / name), key=lambda record: -float(record.run_secs[0]))
     best = {tvm_ffi.structural_hash(record.workload.mod): record for record in records}
     assert len(best) >= 10
-    for record in best.values():
+    for record in list(best.values())[share::SHARES]:
         func, target = record.workload.mod["main"], record.target
         sources = [choice.source for choice in plan(func, target, lookup_in(None)).choices]
         assert any(source.startswith(f"shipped {name}") for source in sources)

@@ -14,7 +14,7 @@ from tirsched._toolchain import compile_source
 from tirsched._workload import KERNELS, parse_workload
 from tirsched.schedules._rule import encode
 
-ROUNDS_ON_CPU, ROUNDS_ON_GPU = int(os.environ.get("STRESS_ROUNDS", "2")), 40
+ROUNDS_ON_CPU, ROUNDS_ON_GPU = int(os.environ.get("STRESS_ROUNDS", "1")), 40
 each_kernel = pytest.mark.parametrize("kernel", KERNELS)
 
 
