@@ -28,7 +28,8 @@ _DEEP_STAGES = 4  # unpacking sets the pace, and more requests at once only dela
 _MOST_PRODUCER_REGISTERS = 88
 _PREFETCHED_STEPS, _LEAST_PREFETCHED_BYTES = 5, 7 * 1024  # smaller boxes only delay the real loads
 _STREAMING_ROWS = 256  # up to here, the weights' bytes set the time
-_SHORT_SUM = 2048  # up to here, prefetching 8- or 16-bit weights costs more than it saves
+_SHORT_SUM, _SHORT_PREFETCHED_STEPS = 2048, 2  # more of so short a sum costs more than it saves
+_FEW_ROWS = 512  # up to here, CTAs that share activations only wait for each other
 _SWITCHES = ("trim", "defer", "unpack", "prefetch")
 _L2_BYTES_PER_CYCLE = 48  # of one SM, while all are reading
 _SHARED_BYTES_PER_CYCLE = 128
@@ -217,7 +218,8 @@ def _completed(problem: Problem, m: int, bare: Wgmma, gpu: Gpu) -> Wgmma:
         stages = min(stages, _DEEP_STAGES)
         return dataclasses.replace(config, stages=stages, prefetch=_DEEP_STAGES // 2)
     short = problem.k <= _SHORT_SUM and not problem.int4_group
-    return dataclasses.replace(config, prefetch=_PREFETCHED_STEPS * (streaming and not short))
+    prefetched = _SHORT_PREFETCHED_STEPS if short else _PREFETCHED_STEPS
+    return dataclasses.replace(config, prefetch=prefetched * streaming)
 
 
 def _mma_tiles(problem: Problem) -> Iterator[Mma]:
@@ -271,10 +273,13 @@ def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
     unpacking = rows * depth * right / _UNPACKED_PER_CYCLE if problem.int4_group else 0
     steps = ceil_div(problem.k, depth)
     if isinstance(config, Wgmma):
-        fetched = present_rows / config.cluster_columns + columns * right / config.cluster_rows
+        few = m * (problem.batch or _TYPICAL_BATCH) <= _FEW_ROWS and not problem.int4_group
+        sharing = 1 if few else config.cluster_columns
+        fetched = present_rows / sharing + columns * right / config.cluster_rows
         read = rows // wgmma.ROWS * (wgmma.ROWS * left * config.pieces + columns * right)
         steps, in_turn, at_once = ceil_div(steps, config.split), use.waves, 1
         step_overhead = 90 * (config.warpgroups > 2) + unpacking / 4
+        step_overhead += 20 * (config.cluster_columns - sharing)
         if problem.int4_group and problem.dtype != FP8:
             step_overhead += 40 * depth / config.at_once / config.warpgroups
         if problem.dtype == FP8:
