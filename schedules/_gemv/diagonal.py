@@ -44,7 +44,7 @@ def schedule_diagonal(
         partial, first = cta.shared(shared), code.variable("first", tile * config.columns)
         if config.prefetch:
             rows = min(2 * config.prefetch, config.columns)
-            prefetch_weights(product, b, first, rows, product.k, cta.thread)
+            prefetch_weights(product, cta.index, b, first, rows, product.k, cta.thread)
         operands = Operands.begin(product, problem, b, cta)
         _multiply(operands, problem, config, cta, first, partial)
         cta.sync()

@@ -113,7 +113,8 @@ def _with_prologue(
     tiles = ceil_div(product.columns.size, columns)
     with code.recording() as prologue:
         depth = config.prefetch * config.lanes * config.unroll * problem.vector
-        prefetch_weights(product, tile // tiles, tile % tiles * columns, columns, depth, thread)
+        b, first_column = tile // tiles, tile % tiles * columns
+        prefetch_weights(product, grid.loop_var, b, first_column, columns, depth, thread)
         await_previous_kernel(gpu, plain.plainly_read, grid.loop_var + thread)
     first = _bound_loop(thread, config.threads, "threadIdx.x", blocks.sequence(prologue))
     body = _bound_loop(

@@ -66,7 +66,7 @@ class _Kernel:
         if config.prefetch:
             depth = config.prefetch * step_pieces * self.problem.vector
             spread = cta.lane * config.warps + cta.warp  # a warp issues its prefetches in turn
-            prefetch_weights(product, self.b, self.first_column, columns, depth, spread)
+            prefetch_weights(product, cta.index, self.b, self.first_column, columns, depth, spread)
         self.operands = Operands.begin(product, self.problem, self.b, cta)
 
         line = cta.lane // LANES_PER_ROW

@@ -17,6 +17,7 @@ _TYPICAL_N, _TYPICAL_BATCH = 16384, 4  # stand in for symbolic sizes
 _BURST_BYTES = 64
 _LOAD_US = 0.39
 _FINISH_US = 1.0
+_FILLED_PAUSE_US = 2.4
 _ISSUES_PER_US = 5500  # warp instructions in one SM
 
 
@@ -87,14 +88,22 @@ def _layouts(problem: Problem) -> Iterator[Config]:
     """The register caps are the lowest at which ptxas does not spill."""
     twos = [1, 2, 4, 8, 16, 32]
     for ahead, turns in itertools.product((1, 2), twos[:5]):
-        yield Diagonal(turns, ahead, 0, 48 + 8 * ahead)
-        if turns >= 4:  # prefetching most of a CTA's rows only repeats its loads
-            yield Diagonal(turns, ahead, ahead, 48 + 8 * ahead)
+        yield from (Diagonal(turns, ahead, prefetch, 48 + 8 * ahead) for prefetch in (0, 1))
     for warps, tiles, unroll, prefetch in itertools.product(twos, twos[:3], twos[:4], (0, 1)):
         yield Mma(warps, tiles, unroll, prefetch, 32 + 16 * tiles * unroll + 8 * problem.quantised)
     unrolls = [u for u in twos if u * min(problem.vector, 8) <= 64]
     for rows, warps, repeat, unroll in itertools.product(twos, twos, twos[:4], unrolls):
         yield from (Lanes(rows, warps * WARP, repeat, unroll, prefetch) for prefetch in (0, 1))
+
+
+def _fills_the_pause(problem: Problem, config: Config, cta: Footprint) -> bool:
+    """Between kernels, prefetching gains most in small CTAs that issue all their loads at once."""
+    if isinstance(config, Lanes):
+        light = (problem.m, cta.columns, config.unroll, problem.quantised) == (1, 1, 2, False)
+    else:
+        light = isinstance(config, Diagonal) and config.ahead == 2
+    at_once = cta.steps == 1 and problem.k > 0.75 * cta.step_depth
+    return bool(config.prefetch) and light and at_once and 128 <= cta.occupancy.threads <= 256
 
 
 def estimate_us(problem: Problem, config: Config, gpu: Gpu) -> float:
@@ -117,6 +126,8 @@ def estimate_us(problem: Problem, config: Config, gpu: Gpu) -> float:
     tail += 0.02 * gpu.sms * cta.columns * problem.k * weight_us
     between_waves = 0.67 * use.waves / use.ctas_per_sm  # other resident CTAs hide a CTA's start
     head_start = 0.1 * min(in_flight * weight_us, 1.5) * bool(config.prefetch)
+    if _fills_the_pause(problem, config, cta):
+        head_start += _FILLED_PAUSE_US
     return float(steady + tail + between_waves - head_start)
 
 

@@ -1,4 +1,4 @@
-"""Moves a CTA's first weights into L2 while the previous kernel is still finishing."""
+"""Moves the first CTAs' first weights into L2 while the previous kernel is still finishing."""
 
 from tvm import tirx
 from tvm.tirx import Expr
@@ -8,16 +8,23 @@ from tirsched.schedules._product.description import Product
 from tirsched.schedules._product.operands import VECTOR_BYTES, run_along
 from tirsched.schedules._tiles import code, memory
 
+# What memory delivers in the pause between two kernels. More only competes with the real loads.
+PAUSE_BYTES = 4_400_000
+
 
 def prefetch_weights(
-    product: Product, b: Expr, first_column: Expr, columns: int, depth: int, thread: Expr
+    product: Product, cta: Expr, b: Expr, first_column: Expr, columns: int, depth: int, thread: Expr
 ) -> None:
     """The first `depth` weights, with their scales, of `columns` rows: one thread for each."""
-    runs = [run_along(load, product.depth) for load in ex.loads(product.w)]
-    column = first_column + thread
-    with code.when(tirx.all(thread < columns, ex.i64(column) < product.columns.size)):
-        for run in runs:
-            if run is not None and run.alignment == VECTOR_BYTES:
-                size = run.bytes_for(min(depth, product.k)) // VECTOR_BYTES * VECTOR_BYTES
+    runs = (run_along(load, product.depth) for load in ex.loads(product.w))
+    pieces = [
+        (run.load, run.bytes_for(min(depth, product.k)) // VECTOR_BYTES * VECTOR_BYTES)
+        for run in runs
+        if run is not None and run.alignment == VECTOR_BYTES
+    ]
+    if row_bytes := sum(size for _, size in pieces):
+        column, early = first_column + thread, ex.i64(cta) < PAUSE_BYTES // (columns * row_bytes)
+        with code.when(tirx.all(early, thread < columns, ex.i64(column) < product.columns.size)):
+            for load, size in pieces:
                 if size:
-                    memory.prefetch(product.at(run.load, b=b, j=column), size)
+                    memory.prefetch(product.at(load, b=b, j=column), size)
