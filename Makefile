@@ -18,5 +18,5 @@ lint: .venv/.ready
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --no-compile --editable ".[cuda,torch,rpc,test,lint]" $(TORCH)
+	.venv/bin/python -m pip install --quiet --editable ".[cuda,torch,rpc,test,lint]" $(TORCH)
 	touch $@

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from support import (
@@ -11,6 +13,8 @@ from support import (
     gpu_kernel,
     guarded,
     kernel_on,
+    planned,
+    source_of,
 )
 
 from tirsched import tir_kernels
@@ -18,6 +22,7 @@ from tirsched._measure.dlight_peer import expert_bound_gemv
 from tirsched._measure.subject import Checker
 from tirsched._measure.subjects import subject_for
 from tirsched._workload import parse_workload
+from tirsched.schedules._gemv.prefetch import PAUSE_BYTES
 from tirsched.schedules._gemv.problem import Diagonal, Lanes, Mma
 
 
@@ -56,6 +61,18 @@ def test_plain_algorithm(text, symbolic):
 )
 def test_each_layout_on_ragged_edges(text, config, device):
     check(device, text, H100, config)
+
+
+@pytest.mark.parametrize(
+    "text, config, cta_bytes",
+    [
+        ("gemv:n=8192,k=4096", Lanes(1, 256, 1, 2, 1), 4096 * 2),
+        ("gemv_q4:n=8192,k=4096", Diagonal(1, 2, 1, 64), 2 * (4096 // 2 + 4096 // 32 * 2)),
+    ],
+)
+def test_only_the_first_ctas_prefetch(text, config, cta_bytes):
+    source = source_of(planned(parse_workload(text).func(), H100, config))
+    assert re.search(rf"< (\(int64_t\))?{PAUSE_BYTES // cta_bytes}\b", source)
 
 
 @pytest.mark.gpu
