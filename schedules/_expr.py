@@ -1,6 +1,6 @@
 """Small queries and rewrites on TensorIR expressions."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tvm
@@ -8,6 +8,9 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
 from tvm.tirx import Expr, Var
+
+_INDEX_TYPES = ("int32", "int64")
+Kinds = type | tuple[type, ...]
 
 
 def dtype_of(expr: Expr) -> str:
@@ -34,7 +37,9 @@ def u32(value: Expr | int) -> Expr:
 
 def widened(index: Expr) -> Expr:
     """`index` computed in int64 throughout, so that the simplifier sees through it."""
-    if isinstance(index, tirx.Cast) and dtype_of(index.value) in ("int32", "int64"):
+    if isinstance(index, int) or dtype_of(index) not in _INDEX_TYPES:  # others wrap around
+        return i64(index)
+    if isinstance(index, tirx.Cast) and dtype_of(index.value) in _INDEX_TYPES:
         return widened(index.value)
     if isinstance(index, tirx.Add | tirx.Sub | tirx.Mul | tirx.FloorDiv | tirx.FloorMod):
         return type(index)(widened(index.a), widened(index.b))
@@ -57,11 +62,50 @@ def same(a: Any, b: Any) -> bool:
     return tvm_ffi.structural_equal(a, b)
 
 
-def find(root: Any, kind: type) -> list[Any]:
+def find(root: Any, kind: Kinds) -> list[Any]:
     """Every node of `kind` under `root`, children first."""
     found: list[Any] = []
     tvm_ffi.structural_walk(root, (kind, found.append), order="post")
     return found
+
+
+def outermost(root: Any, kind: Kinds, wanted: Callable[[Any], object]) -> list[Any]:
+    """The `wanted` nodes of `kind` that lie under no other such node."""
+    found: list[Any] = []
+
+    def collect(node: Any) -> tvm_ffi.WalkResult | None:
+        if not wanted(node):
+            return None
+        found.append(node)
+        return tvm_ffi.WalkResult.SKIP
+
+    tvm_ffi.structural_walk(root, (kind, collect), order="pre")
+    return found
+
+
+def rewrite(root: Any, kind: Kinds, change: Callable[[Any], Any], order: str = "post") -> Any:
+    """`root` with `change(node)` in place of each node of `kind`; "post" takes children first.
+
+    An exception is raised only afterwards: unwinding through TVM's C++ corrupts the heap.
+    """
+    errors: list[BaseException] = []
+
+    def guarded(node: Any) -> Any:
+        try:
+            return node if errors else change(node)
+        except BaseException as error:
+            errors.append(error)
+            return node
+
+    result = tvm_ffi.structural_map(root, (kind, guarded), order=order)
+    if errors:
+        raise errors[0]
+    return result
+
+
+def replace(root: Any, kind: Kinds, nodes: Mapping[Any, Any]) -> Any:
+    """`root` with the very nodes that are keys of `nodes` replaced."""
+    return rewrite(root, kind, lambda node: nodes.get(node, node), order="pre")
 
 
 def loads(root: Any) -> list[TensorLoad]:
@@ -79,9 +123,7 @@ def substitute(root: Any, values: Mapping[Var, Any]) -> Any:
 
 
 def replace_load(root: Any, load: TensorLoad, value: Expr) -> Any:
-    return tvm_ffi.structural_map(
-        root, (TensorLoad, lambda other: value if same(other, load) else other)
-    )
+    return rewrite(root, TensorLoad, lambda other: value if same(other, load) else other)
 
 
 def without_widening(expr: Expr) -> Expr:

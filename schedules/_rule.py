@@ -4,7 +4,8 @@ import dataclasses
 import json
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -14,9 +15,11 @@ from tvm.target import Target
 
 from tirsched.schedules import _blocks as blocks
 from tirsched.schedules._checks import argument_checks
-from tirsched.schedules._expr import simplify
+from tirsched.schedules._expr import simplify, static
 from tirsched.schedules._hardware import Gpu, gpu_for
-from tirsched.schedules._product.stages import Declined
+from tirsched.schedules._identify import label_of
+from tirsched.schedules._product.stages import Declined, require
+from tirsched.schedules._sm90a import compile_wgmma_for_sm90a
 from tirsched.schedules._tiles import code
 from tirsched.schedules._tiles.launch import DEPENDENT_LAUNCH
 
@@ -106,6 +109,9 @@ class Choice:
 
 
 class Rule(dlight.ScheduleRule):
+    # Kernels of `tir_kernels` that only this rule can put on a GPU: their loops have no blocks.
+    only_rule_for: ClassVar[Sequence[str]] = ()
+
     def __init__(self, lookup: Lookup = no_logs) -> None:
         self._lookup = lookup
 
@@ -117,8 +123,25 @@ class Rule(dlight.ScheduleRule):
         return gpu_for(target) is not None
 
     def apply(self, func: tirx.PrimFunc, target: Target, tunable: bool) -> s_tir.Schedule | None:
-        choices = choose([self], func, target)
-        return realise(func, choices) if choices else None
+        reasons: list[str] = []
+        choices = choose([self], func, target, reasons)
+        if not choices and label_of(func) in self.only_rule_for:
+            raise ValueError(f"{label_of(func)} gets no GPU kernel: {'; '.join(reasons)}")
+        with _sparing_the_model(self, func):
+            return realise(func, choices) if choices else None
+        return None
+
+
+@contextmanager
+def _sparing_the_model(rule: Rule, func: tirx.PrimFunc) -> Iterator[None]:
+    """A fault of ours costs a user's function its speed, and not the whole build."""
+    try:
+        yield
+    except Exception as error:
+        if label_of(func):
+            raise
+        message = f"the {type(rule).__name__} rule failed, and declines the function: {error!r}"
+        warnings.warn(message, stacklevel=2)
 
 
 def choose(
@@ -130,10 +153,11 @@ def choose(
         reasons.append("the rules need a PrimFunc, and sm_80 or newer")
         return []
     for rule in rules:
-        try:
-            return [_choose(branch, rule._lookup) for branch in rule._match(func, gpu)]
-        except Declined as reason:
-            reasons.append(str(reason))
+        with _sparing_the_model(rule, func):
+            try:
+                return [_choose(branch, rule._lookup) for branch in rule._match(func, gpu)]
+            except Declined as reason:
+                reasons.append(str(reason))
     return []
 
 
@@ -147,6 +171,8 @@ def _choose(branch: Branch, lookup: Lookup) -> Choice:
     candidates = case.candidates()
     if not candidates:
         raise Declined("no configuration fits the GPU")
+    for check in case.checks(candidates[0]):
+        require(static(check.condition) != 0, "".join(part.value for part in check.message_parts))
     return Choice(branch, candidates[0], "default")
 
 
@@ -165,6 +191,7 @@ def realise(func: tirx.PrimFunc, choices: Sequence[Choice]) -> s_tir.Schedule:
     attributes: dict[str, Any] = {CHOSEN: chosen}
     if choices[0].branch.case.gpu.hopper:
         attributes |= DEPENDENT_LAUNCH
+        compile_wgmma_for_sm90a()
     return s_tir.Schedule(
         blocks.with_body(func, blocks.sequence(bodies), buffers).with_attr(attributes)
     )

@@ -16,7 +16,7 @@ from tvm.target import Target
 
 from tirsched.schedules._families import rules_with
 from tirsched.schedules._rule import choose, encode, pinned
-from tirsched.schedules._stock import stock_rules
+from tirsched.schedules._stock import Stock
 
 CHOICES = "tirsched.choices"
 # Unlowered, the function would build silently as CPU loops. This makes LLVM stop on the message.
@@ -43,9 +43,7 @@ def lowered(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     for key in (CHOICES, _GUARD[0]):
         sch.unannotate(sch.get_sblock("root"), key)
     with target:
-        return dlight.ApplyDefaultSchedule(*rules_with(pinned(choices)), *stock_rules())(sch.mod)[
-            "main"
-        ]
+        return dlight.ApplyDefaultSchedule(*rules_with(pinned(choices)), Stock())(sch.mod)["main"]
 
 
 def lower(target: Target | str) -> tvm.transform.Pass:

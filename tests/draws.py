@@ -86,8 +86,7 @@ class Draw(random.Random):
 
     def _gemm(self, kernel):
         drawn = self._product(kernel, self.choice([1, 8, 8, 8])) | {"dtype": self._half()}
-        batched = kernel == "gemm" and drawn["m"] * drawn["n"] > 1  # dot products are declined
-        return drawn | self._some(layout="kn") | (self._some(batch=3) if batched else {})
+        return drawn | self._some(layout="kn") | (self._some(batch=3) if kernel == "gemm" else {})
 
     def _gemm_fp8(self, kernel):
         return self._product(kernel, 16) | self._some(scales="row")

@@ -26,6 +26,7 @@ from tirsched._plan import Plan, cuda_source, plan
 from tirsched._targets import present_arch, target_for
 from tirsched._toolchain import compile_source
 from tirsched._workload import parse_workload
+from tirsched.schedules._hardware import arch_number
 from tirsched.schedules._rule import no_logs
 
 ROOT = Path(__file__).parents[1]
@@ -209,6 +210,27 @@ def relax_main(mod, device, name="main"):
         return torch.from_dlpack(out) if hasattr(out, "shape") else [*map(torch.from_dlpack, out)]
 
     return call
+
+
+def builds_for_a_gpu(mod, target=H100):
+    """Whether the pipeline makes CUDA kernels of `mod`. They must compile."""
+    executable = tvm.compile(mod, target, relax_pipeline=tirsched.pipeline(target))
+    libraries = executable.mod._collect_from_import_tree(lambda module: module.kind == "cuda")
+    arch = arch_number(str(target.attrs["arch"]))
+    return any(compile_source(one.inspect_source("cuda"), arch).cubin for one in libraries)
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
+
+
+def imported(function, *tensors, **options):
+    return tirsched.from_torch(torch.export.export(Function(function), tensors, **options))
 
 
 def _environment():

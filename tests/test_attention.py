@@ -321,3 +321,44 @@ def test_lengths_from_the_previous_kernel_are_never_stale():
             attend(*trial.tensors.values(), out)
     graph.replay()
     assert (outs[::2] == expected).all() and not outs[1::2].any()
+
+
+@both_devices
+@each_form
+@pytest.mark.parametrize("q_len", [1, 8, 130])
+@pytest.mark.parametrize("page", [16, None])
+def test_nan_behind_the_window_stays_out(page, q_len, config, device):
+    text = paged(q_len, 304, f"window=54,page={page},kv_heads=1", batch=2, heads=2)
+    trial = trial_of(text, device, None if (config, q_len) == (HOPPER, 1) else config)
+    (expected,), behind = trial.run(), 304 - q_len - 53
+    if page:
+        trial["pages"][trial["table"][:, : behind // page].long()] = torch.nan
+        trial["table"][1, : behind // page] = -1
+        trial["pages"][trial["table"][0, behind // page].long(), :, :, : behind % page] = torch.nan
+    else:
+        trial["k"][:, :behind], trial["v"][:, :behind] = torch.nan, torch.nan
+    out = torch.full_like(expected, torch.nan)
+    trial.kernel()(*trial.tensors.values(), out)
+    assert torch.equal(out, expected)
+
+
+@both_devices
+@each_form
+@pytest.mark.parametrize(
+    "dtype, query, key",
+    [("bfloat16", 133120, 133120), ("bfloat16", 3e15, -7e15), ("float16", 10008, 9992)],
+)
+def test_large_inputs_give_finite_results(dtype, query, key, config, device):
+    """Of equal scores the result is the mean, and a far larger score takes all the weight."""
+    trial = trial_of(dense(70, 600, f"dtype={dtype},lse=1", heads=2, dim=64), device, config)
+    q, k, v = (trial[name] for name in "qkv")
+    q.fill_(query), k.fill_(key), v.copy_(v.sign() * query)
+    k[:, 77, 1] += abs(key) / 2
+    out, lse = torch.full_like(q, torch.nan), q.new_full(q.shape[:-1], torch.nan).float()
+    trial.kernel()(*trial.tensors.values(), out, lse)
+    exact = torch.stack([v[0, :, 0].double().mean(0), v[0, 77, 1].double()]).expand_as(out)
+    torch.testing.assert_close(
+        out.double(), exact, rtol=torch.finfo(out.dtype).eps, atol=query / 1e4
+    )
+    scores = (q[0, 0].double() * k[0].double()).sum(-1) / 8
+    torch.testing.assert_close(lse.double(), scores.logsumexp(0).expand_as(lse), rtol=1e-6, atol=0)

@@ -5,6 +5,7 @@ import pytest
 from tirsched._cli import main
 from tirsched._results import update_row
 from tirsched._targets import present_gpu
+from tirsched._workload import parse_workload
 
 
 def run(capsys, *arguments):
@@ -58,10 +59,15 @@ def test_compile_writes_a_library(capsys, tmp_path, target):
         (["show", "gemv:n=8,k=8,m=9"], "m must be an integer from 1 to 8"),
         (["show", "gemv:n=0,k=8"], "n must be an integer from 1"),
         (["show", "gemv:n=8.5,k=8"], "n must be an integer"),
-        (["show", "gemv:n=8,k=8,dtype=half"], "dtype must be one of float16, bfloat16"),
+        (["show", "gemv:n=8,k=8,dtype=int8"], "dtype must be one of float16, bfloat16"),
         (["show", "gemv_q4:n=8,k=48"], "k must be a multiple of group (32)"),
         (["show", "gemv_q4:n=8,k=64,group=16"], "group must be one of 32, 64, 128"),
         (["show", "moe_gemv:experts=4,top_k=2,n=8,k=8,x_rows=3"], "x_rows must be one of 1, 2"),
+        (["show", f"moe_gemv:experts=4,top_k={2**30},n=1024,k=8"], f"over {2**30} tiles"),
+        (
+            ["show", "ssd:batch=1,seq=8,heads=1,dim=8,dt_limit=(a,b)"],
+            "dt_limit must be (low, high)",
+        ),
         (["show", "gemv:n=8,k=8@v100"], "the only suffix is @a100"),
         (["show", "gemv:n=8,k=8@a100", "--target", "h100"], "contradicts"),
         (["show", "gemv:n=8,k=8", "--logs", "no such folder"], "not a tuning-log folder"),
@@ -89,3 +95,46 @@ def test_results_are_updated_row_by_row(tmp_path):
     assert [(row["workload"], row["us"]) for row in rows] == [("a", 3), ("b", 2)] and rows[0][
         "commit"
     ]
+
+
+ATTENTION, SCAN = (
+    "attention:batch=1,q_len=8,kv_len=8,heads=1,dim=8",
+    "ssd:batch=1,seq=8,heads=1,dim=8",
+)
+
+
+@pytest.mark.parametrize(
+    "typed, meant",
+    [
+        (f"{ATTENTION},scale=1E-2", {"scale": 0.01}),
+        (
+            f"{ATTENTION},softcap=50.,causal=true,lse=FALSE",
+            {"softcap": 50, "causal": True, "lse": False},
+        ),
+        (f"{ATTENTION},mask=1111,bias=B1QK", {"bias": "b1qk"}),
+        (f"{SCAN},dt_limit=(0,1),d=none", {"dt_limit": (0, 1), "d": None}),
+        (f"{SCAN}, dt_limit = [1e-3, inf] ,", {"dt_limit": (0.001, float("inf"))}),
+        ("gemv:n=4_096,k=8,dtype=fp16", {"n": 4096, "dtype": "float16"}),
+        (
+            " GEMM : M=8 N=16  K = 24, dtype=BF16 @ A100\n",
+            {"m": 8, "n": 16, "k": 24, "dtype": "bfloat16"},
+        ),
+    ],
+)
+def test_workloads_as_people_type_them(typed, meant):
+    workload = parse_workload(typed)
+    assert meant.items() <= workload.arguments.items()
+    assert workload.form == ("a100" if "@" in typed else None)
+
+
+@pytest.mark.parametrize("text", ["[]", "", "7", "null", "{}", '{"nodes": 1}'])
+def test_a_file_that_holds_no_module_is_named(capsys, tmp_path, text):
+    (tmp_path / "model.json").write_text(text)
+    status, _, err = run(capsys, "show", f"{tmp_path / 'model.json'}@A100")
+    assert status == 1 and "must be an IRModule that tvm.ir.save_json wrote" in err
+
+
+def test_a_missing_host_compiler_is_named(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    status, _, err = run(capsys, "compile", "gemv:n=8,k=8", "-o", tmp_path / "a.so")
+    assert status == 1 and "needs a C++ compiler" in err

@@ -15,7 +15,7 @@ from tirsched._cli import _parser, main
 from tirsched._targets import present_gpu, target_for
 from tirsched._tuning.tasks import parse_tunable
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 

@@ -215,3 +215,9 @@ def test_a_misaligned_tensor_is_refused_by_name(device):
     shifted = x.new_zeros(65)[1:].view(1, 64)
     with pytest.raises(ValueError, match="x must start at a multiple of 16 bytes"):
         kernel_on(device, tir_kernels.gemv(n=8, k=64))(shifted, w, x.new_zeros(1, 8))
+
+
+@both_devices
+@pytest.mark.parametrize("options", ["k=64", "k=1", "k=5,layout=kn"])
+def test_a_batch_of_dot_products(options, device):
+    check(device, f"gemm:m=1,n=1,batch=4,{options}")

@@ -12,8 +12,10 @@ from support import (
     H100,
     assert_builds,
     both_targets,
+    builds_for_a_gpu,
     cpu_kernel,
     kernel_on,
+    nvcc_ptx,
     planned,
     slow_for_a100,
 )
@@ -33,11 +35,11 @@ class OneLayer(nn.Module):
     def __init__(self, target, rope, dtype):
         self.target, self.rope, self.dtype = target, rope, dtype
 
-    def create(self):
+    def create(self, slides: tvm.tirx.Var):
         layers = relax.ShapeExpr([0, 1]), 1
         sizes = HEADS, KV_HEADS, DIM, DIM, 0, 0
         rotation = self.rope, 1, 10000, {}, relax.prim_value(0), DIM
-        limits = 8, 2048, 1024, 16, 0
+        limits = 8, 2048, 1024, 16, slides
         return TIRPagedKVCache(
             "mha", *limits, *layers, *sizes, *rotation, False, self.dtype, self.target
         )
@@ -50,14 +52,17 @@ class OneLayer(nn.Module):
 def module(target, rope=RopeMode.NORMAL, dtype="float16"):
     qkv = nn.spec.Tensor([1, "tokens", HEADS + 2 * KV_HEADS, DIM], dtype)
     bare = {"$": {"param_mode": "none", "effect_mode": "none"}}
-    spec = {"create": bare, "attend": {"qkv": qkv, "cache": nn.spec.Object(PagedKVCache), **bare}}
+    spec = {
+        "create": {"slides": int, **bare},
+        "attend": {"qkv": qkv, "cache": nn.spec.Object(PagedKVCache), **bare},
+    }
     return OneLayer(target, rope, dtype).export_tvm(spec)[0]
 
 
-def conversation(executable, device, longest=45):
+def conversation(executable, device, longest=45, slides=0):
     """Add, prefill, decode, fork and remove. Returns every attention output."""
     model, random, outputs = relax.VirtualMachine(executable, device), np.random.default_rng(0), []
-    cache = model["create"]()
+    cache = model["create"](tvm_ffi.Shape([slides]))
 
     def state(verb, *arguments):
         tvm.get_global_func(f"vm.builtin.kv_state_{verb}")(cache, *arguments)
@@ -70,6 +75,13 @@ def conversation(executable, device, longest=45):
         state("end_forward")
 
     state("add_sequence", 0), state("add_sequence", 1)
+    if slides:
+        tvm.get_global_func("vm.builtin.attention_kv_cache_enable_sliding_window_for_seq")(
+            cache, 1, 20, 2
+        )
+        for lengths in ({0: longest, 1: 16}, {0: 1, 1: 1}, {1: 9}, {0: 3, 1: 1}):
+            forward(lengths)
+        return np.concatenate(outputs, axis=1).astype("float32")
     forward({0: longest, 1: 16})
     forward({0: 1, 1: 1})
     state("add_sequence", 2)
@@ -83,13 +95,13 @@ def conversation(executable, device, longest=45):
 
 
 @functools.cache
-def stock(rope, longest=45):
-    return conversation(tvm.compile(module(LLVM, rope), LLVM), tvm.cpu(), longest)
+def stock(rope, longest=45, slides=0):
+    return conversation(tvm.compile(module(LLVM, rope), LLVM), tvm.cpu(), longest, slides)
 
 
-def assert_like_stock(got, rope=RopeMode.NORMAL, longest=45):
+def assert_like_stock(got, rope=RopeMode.NORMAL, longest=45, slides=0):
     # Both sides round each part's output, and the merged one, to float16.
-    np.testing.assert_allclose(got, stock(rope, longest), atol=2**-9, rtol=2**-9)
+    np.testing.assert_allclose(got, stock(rope, longest, slides), atol=2**-9, rtol=2**-9)
 
 
 def replaced(mod, target):
@@ -103,6 +115,7 @@ def test_plain_functions(rope):
     assert len(replaced(mod, LLVM)) == (0 if rope == RopeMode.INLINE else 3)
     executable = tvm.compile(mod, LLVM, relax_pipeline=tirsched.pipeline(LLVM))
     assert_like_stock(conversation(executable, tvm.cpu()), rope)
+    assert_like_stock(conversation(executable, tvm.cpu(), slides=1), rope, slides=1)
 
 
 @slow_for_a100
@@ -137,9 +150,14 @@ def test_emulated_schedules(target):
 def test_on_the_gpu(target):
     executable = tvm.compile(module(target), target, relax_pipeline=tirsched.pipeline(target))
     assert_like_stock(conversation(executable, tvm.cuda(), 700), longest=700)
+    assert_like_stock(conversation(executable, tvm.cuda(), slides=1), slides=1)
 
 
-def decode_arguments(lengths, device):
+def test_the_whole_cache_builds_for_a_gpu():
+    assert builds_for_a_gpu(module(A100), A100)
+
+
+def decode_arguments(lengths, device, dim=DIM):
     pages = [-(-length // 16) for length in lengths]
     generator, batch = torch.Generator().manual_seed(0), len(lengths)
     offsets = torch.tensor([0, *pages]).cumsum(0)
@@ -147,7 +165,7 @@ def decode_arguments(lengths, device):
     lists += [(torch.tensor(lengths) - 1) % 16 + 1, torch.zeros(batch), torch.zeros(batch)]
     q, pool = (
         torch.randn(shape, generator=generator).half()
-        for shape in ((batch, HEADS, DIM), (sum(pages), 2, KV_HEADS, 16, DIM))
+        for shape in ((batch, HEADS, dim), (sum(pages), 2, KV_HEADS, 16, dim))
     )
     outputs = torch.full_like(q, torch.nan), torch.full((batch, HEADS), torch.nan)
     tensors = [t.to(device) for t in (q, pool, *(one.int() for one in lists), *outputs)]
@@ -172,6 +190,45 @@ def test_the_log_sum_exp_is_base_2_with_or_without_splits(lengths, device):
 def test_inline_rotation_is_refused_if_it_is_asked_for_anyway():
     with pytest.raises(ValueError, match="rotary_mode must be 0"):
         cpu_kernel(DECODE)(*decode_arguments([5], "cpu")[:9], 1, 1.0, 1e4, 0.3)
+
+
+@pytest.mark.gpu
+def test_two_streams_do_not_share_scratch_memory():
+    kernel = planned(DECODE).build().mod["main"]
+    calls = [decode_arguments(lengths, "cuda") for lengths in ([30000], [9000, 12000])]
+    wanted = [kernel(*call) or call[7].clone() for call in calls]
+    streams, outs = [torch.cuda.Stream(), torch.cuda.Stream()], [[], []]
+    torch.cuda.synchronize()
+    for stream in streams:  # both queues fill up, and then run side by side
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**8)
+    for _ in range(100):
+        for call, stream, seen in zip(calls, streams, outs, strict=True):
+            with torch.cuda.stream(stream):
+                seen.append(kernel(*call) or call[7].clone())
+    torch.cuda.synchronize()
+    assert all(torch.equal(o, w) for seen, w in zip(outs, wanted, strict=True) for o in seen)
+
+
+@pytest.mark.gpu
+def test_a_graph_is_right_after_a_call_that_needs_more_scratch_memory():
+    kernel, call = planned(DECODE).build().mod["main"], decode_arguments([9000], "cuda")
+    wanted, graph = kernel(*call) or call[7].clone(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        kernel(*call)
+    wide = cache_attention(role="decode", heads=HEADS, kv_heads=KV_HEADS, dim=256, dtype="float16")
+    planned(wide).build().mod["main"](*decode_arguments([9000], "cuda", 256))
+    bystanders = [torch.ones(2**19, device="cuda") for _ in range(64)]
+    for _ in range(2):
+        call[7].fill_(torch.nan), graph.replay()
+        assert torch.equal(call[7], wanted) and all(one.eq(1).all() for one in bystanders)
+
+
+@pytest.mark.parametrize("role", ["decode", pytest.param("prefill", marks=pytest.mark.slow)])
+def test_no_load_may_pass_the_wait_for_the_previous_kernel(role):
+    chosen = planned(cache_attention(role=role, heads=8, kv_heads=2, dim=64, dtype="float16"))
+    assert "ld.global.nc" not in nvcc_ptx(chosen)
+    assert "TVMBackendAllocWorkspace(" not in chosen.build().mod.inspect_source("ll")
 
 
 def test_llama_decoding_builds():

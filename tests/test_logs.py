@@ -120,6 +120,22 @@ def test_a_mistyped_folder_is_an_error_and_is_not_created(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("text", ["", "\r\n", "\ufeff"])
+def test_an_empty_record_file_is_an_error(logs, text):
+    (logs / RECORDS).write_text(text, "utf-8")
+    with pytest.raises(ValueError, match=f"{RECORDS} is empty"):
+        lookup_in(logs)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", [RECORDS, WORKLOADS])
+def test_another_encoding_is_named_once(logs, name, encoding):
+    (logs / name).write_text((logs / name).read_text(), encoding)
+    with pytest.raises(ValueError, match=f"{name} must be saved as UTF-8, and is UTF-16"):
+        lookup_in(logs)
+
+
 def test_a_newer_format_is_refused(logs):
     (logs / MANIFEST).write_text(json.dumps({"format": 2, "runs": []}))
     with pytest.raises(ValueError, match="has format 2"):

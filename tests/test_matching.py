@@ -11,14 +11,26 @@ from user_functions import PRODUCTS, dequantised, half_accumulator, legalized
 from tirsched import schedules, tir_kernels
 from tirsched._measure.dlight_peer import expert_bound_gemv
 from tirsched.schedules import _blocks as blocks
+from tirsched.schedules import _expr as ex
 from tirsched.schedules._product.match import match_product
-from tirsched.schedules._tiles.tensorize import plain_loops
 
 
 def described(func):
-    """`func` rebuilt from its description alone."""
-    total = blocks.buffer("total", [1], "float32", "local")
-    return blocks.with_body(func, plain_loops(match_product(func), total), [total])
+    """`func` rebuilt from its description alone: each output element from its own float32 sum."""
+    product, total = match_product(func), blocks.buffer("total", [1], "float32", "local")
+    b, i, j, k = map(blocks.index_var, "bijk")
+    x, w = (ex.cast("float32", product.at(side, b, i, j, k)) for side in (product.x, product.w))
+    update = tirx.BufferStore(total, total[0] + x * w, [0])
+    body = blocks.sequence(
+        [
+            tirx.BufferStore(total, ex.cast("float32", 0), [0]),
+            tirx.For(k, ex.i64(0), product.depth.size, tirx.ForKind.SERIAL, update),
+            product.store(b, i, j, total[0]),
+        ]
+    )
+    for axis, axes in ((j, product.columns), (i, product.rows), (b, product.batch)):
+        body = tirx.For(axis, ex.i64(0), axes.size, tirx.ForKind.SERIAL, body)
+    return blocks.with_body(func, body, [total])
 
 
 def problem_of(func):

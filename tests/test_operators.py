@@ -3,6 +3,7 @@
 import inspect
 import math
 import os
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -10,6 +11,9 @@ import pytest
 import torch
 import tvm
 from support import H100, both_devices, relax_main, relax_module, run_python
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
 from tvm import relax
 from tvm.relax.frontend import nn
 
@@ -19,6 +23,7 @@ from tirsched._measure.subject import Checker
 from tirsched._measure.subjects import subject_for
 from tirsched._torch import eager
 from tirsched._torch.entry import entry_point
+from tirsched._torch.library import cuda_compiler
 from tirsched._torch.operator import OPERATORS
 from tirsched._torch.workspace import kept
 from tirsched._workload import KERNELS, parse_workload
@@ -51,6 +56,10 @@ CASES = {
         "state_size": 64,
     },
     f"ssd_step:{SCAN},d=full": {},
+    f"ssd:{SCAN},seq=9,dt_bias=True,softplus=True,weight_dtype=(fp32,fp16,fp16)": {
+        "softplus": True
+    },
+    f"ssd_step:{SCAN},dt_bias=True,weight_dtype=(fp32,fp16,fp32)": {},
     f"chunk_scan:{SCAN},seq=70,chunk=64,lengths=True": {},
 }
 
@@ -166,7 +175,7 @@ X, W = torch.arange(16.0).half().view(2, 8), torch.eye(8).half()
         (X, W.numpy(), "w must be a tensor, got ndarray"),
         (X, [[1.0]], "w must be a tensor, got list"),
         (X, W.to("meta"), "w must be on cpu as x is, got meta"),
-        (X.to("meta"), W.to("meta"), "must be on a CUDA device or the CPU, got meta"),
+        (X.to("meta"), W.to("meta").float(), "w must be float16, got float32"),
         (X, torch.nn.Parameter(W), "w must not require a gradient"),
     ],
 )
@@ -289,16 +298,90 @@ def test_a_second_process_and_a_new_length_compile_nothing(device, tmp_path, mon
     assert len(os.listdir(tmp_path / "a cache")) == 1
 
 
-def test_a_failed_build_leaves_nothing_in_the_cache(tmp_path, monkeypatch):
-    def half_written(self, path):
-        open(path, "wb").close()
-        raise OSError("No space left on device")
-
+@both_devices
+def test_a_truncated_file_is_built_again(device, tmp_path, monkeypatch):
     monkeypatch.setenv("TIRSCHED_CACHE", str(tmp_path))
-    monkeypatch.setattr(tvm.runtime.Executable, "export_library", half_written)
-    with pytest.raises(OSError, match="No space"):
-        torch_ops.gemv(X, W[:3])
-    assert not os.listdir(tmp_path)
+    run_python("-c", SECOND_PROCESS, device, "first")
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:5000])
+    for turn in ("first", "again"):
+        run_python("-c", SECOND_PROCESS, device, turn)
+
+
+def half_written(self, path):
+    open(path, "wb").close()
+    raise OSError("No space left on device")
+
+
+@both_devices
+@pytest.mark.parametrize(
+    "columns, cause", [(3, "No space"), (4, "Not a directory"), (5, "C.. compiler")]
+)
+def test_a_call_works_without_the_cache_and_says_why(columns, cause, device, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv(
+        "TIRSCHED_CACHE", str(tmp_path / "file" / "in" if columns == 4 else tmp_path)
+    )
+    if columns == 3:
+        monkeypatch.setattr(tvm.runtime.Executable, "export_library", half_written)
+    if columns == 5:
+        monkeypatch.setattr(tvm.support.cc, "get_cc", lambda: None)
+    with pytest.warns(UserWarning, match=f"kernels are not cached in .*{cause}"):
+        assert torch.equal(
+            torch_ops.gemv(X.to(device), W[:columns].to(device)).cpu(), X[:, :columns]
+        )
+    assert os.listdir(tmp_path) == ["file"]
+
+
+@pytest.mark.parametrize("name", ["TVM_CUDA_NVRTC_EXTRA_OPTS", "TVM_CUDA_PTXAS_REG_LEVEL"])
+def test_the_cache_is_keyed_by_the_compilers_options(name, monkeypatch):
+    before = cuda_compiler()
+    monkeypatch.setenv(name, "1")
+    assert cuda_compiler() != before
+
+
+@both_devices
+@pytest.mark.parametrize(
+    "trace",
+    [
+        *(partial(make_fx, tracing_mode=mode) for mode in ("real", "fake", "symbolic")),
+        partial(make_fx, pre_dispatch=True),
+        lambda function: lambda *inputs: torch.jit.trace(function, inputs),
+    ],
+    ids=["real", "fake", "symbolic", "pre_dispatch", "jit"],
+)
+def test_a_traced_graph_holds_the_call_and_not_its_result(trace, device):
+    def function(q):
+        return torch_ops.attention(q, q, q) + 1
+
+    first, second = torch.randn(2, 1, 4, 1, 16, device=device).half()
+    wanted = [function(second) for _ in range(2)][-1]
+    assert torch.equal(trace(function)(first)(second), wanted)
+
+
+@both_devices
+@pytest.mark.parametrize("text", CASES)
+def test_fake_and_meta_tensors_give_the_real_shapes(text, device):
+    name, tensors, _ = case(text, device)
+    mode, operator = FakeTensorMode(), partial(getattr(torch_ops, name), **CASES[text])
+    real = tree_leaves(operator(**tensors))
+    for without_data in (mode.from_tensor, lambda tensor: tensor.to("meta")):
+        given = {n: without_data(tensor) for n, tensor in tensors.items()}
+        first = next(iter(given.values()))
+        for got, wanted in zip(tree_leaves(operator(**given)), real, strict=True):
+            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+            assert (type(got), got.device) == (type(first), first.device)
+
+
+@both_devices
+@pytest.mark.parametrize("text", [text for text in CASES if "append" in text or "_step" in text])
+def test_a_changed_input_gets_a_new_version(text, device):
+    name, tensors, _ = case(text, device)
+    for _ in range(2):
+        before = {n: tensor._version for n, tensor in tensors.items()}
+        getattr(torch_ops, name)(**tensors)
+        changed = [n for n, tensor in tensors.items() if tensor._version > before[n]]
+        assert changed == ["state" if name == "ssd_step" else "pages"]
 
 
 @pytest.mark.gpu

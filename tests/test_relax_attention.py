@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 import tvm
-from support import H100, both_devices, relax_main, relax_module
+from support import H100, Function, both_devices, imported, relax_main, relax_module
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from tvm import relax, tirx
 
@@ -99,19 +99,6 @@ def test_variable_lengths(device):
         return torch.cat([documented(*p, None, 0.4, "BottomRight", 4) for p in pieces], 1)
 
     assert_right(relax_main(mod, device)(*tensors, *offsets), meaning, *tensors)
-
-
-class Function(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *tensors):
-        return self.function(*tensors)
-
-
-def imported(function, *tensors):
-    return tirsched.from_torch(torch.export.export(Function(function), tensors))
 
 
 @both_devices

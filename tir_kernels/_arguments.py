@@ -11,6 +11,7 @@ HALF_DTYPES = ("float16", "bfloat16")
 MAX_SIZE = 2**30  # leaves kernels room to round an int32 index up to a tile
 MAX_ELEMENTS = 2**40  # beyond any GPU's memory, and far from where int64 overflows
 IDENTITY = "tirsched.kernel"
+PACKINGS = (False, True, "zeros")  # the last also clears the rows that no sequence owns
 
 
 def size(name: str, value: object, limit: int = MAX_SIZE) -> tirx.IntImm:

@@ -9,6 +9,7 @@ from tvm import tirx
 from tirsched.tir_kernels._arguments import (
     HALF_DTYPES,
     MAX_SIZE,
+    PACKINGS,
     identified,
     length,
     multiple,
@@ -39,7 +40,7 @@ def attention(
     softcap: float | None = None,
     mask: bool | str = False,
     bias: bool | str = False,
-    packed: bool = False,
+    packed: bool | str = False,
     split: int | None = None,
     lse: bool = False,
 ) -> tirx.PrimFunc:
@@ -67,7 +68,7 @@ def paged_attention(
     softcap: float | None = None,
     mask: bool | str = False,
     bias: bool | str = False,
-    packed: bool = False,
+    packed: bool | str = False,
     append: bool = False,
     split: int | None = None,
     lse: bool = False,
@@ -93,7 +94,7 @@ def describe(arguments: dict[str, Any]) -> Attention:
     _check_options(given, kv_heads)
     batch, q_len = (length(name, given[name]) for name in ("batch", "q_len"))
     kv_len, dtype, cached = length("kv_len", given["kv_len"]), given["dtype"], "page" in arguments
-    packed_keys = given["packed"] and not cached
+    packed_keys = bool(given["packed"]) and not cached
     queries = [total("q_len", batch, q_len)] if given["packed"] else [batch, q_len]
     keys = [total("kv_len", batch, kv_len)] if packed_keys else [batch, kv_len]
     rows = heads * math.prod(int(extent) for extent in queries if isinstance(extent, tirx.IntImm))
@@ -137,13 +138,15 @@ def describe(arguments: dict[str, Any]) -> Attention:
         softcap=float(given["softcap"] or 0),
         split=int(given["split"] or 0),
         axes=axes,
+        zeroed=given["packed"] == "zeros",
     )
 
 
 def _check_options(given: dict[str, Any], kv_heads: int) -> None:
     one_of("dtype", given["dtype"], HALF_DTYPES)
     one_of("causal", given["causal"], (False, True, *POSITIONS))
-    for name in ("packed", "append", "lse"):
+    one_of("packed", given["packed"], PACKINGS)
+    for name in ("append", "lse"):
         one_of(name, given[name], (False, True))
     multiple("dim", given["dim"], 8, limit=MAX_DIM)
     multiple("heads", given["heads"], int(size("kv_heads", kv_heads)), "kv_heads")

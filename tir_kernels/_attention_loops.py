@@ -7,7 +7,7 @@ from tvm.tirx import Expr, Stmt
 
 from tirsched.tir_kernels._attention_meaning import Attention, Sequence
 from tirsched.tir_kernels._indexing import f32
-from tirsched.tir_kernels._loops import assign, each, function, in_order, scratch, when
+from tirsched.tir_kernels._loops import assign, clear, each, function, in_order, scratch, when
 
 LOWEST = -3.4028234663852886e38  # finite, so that a row without keys makes no inf - inf
 
@@ -78,5 +78,6 @@ def plain_attention(attention: Attention) -> tirx.PrimFunc:
         return each("b", attention.batch, for_sequence)
 
     stages = [for_queries(attention.kv_heads, append)] if "new_k" in attention else []
+    stages += map(clear, attention.outputs if attention.zeroed else [])
     body = in_order(*attention.checks, *stages, for_queries(attention.heads, attend))
     return function(attention.parameters, [state, sums], body)

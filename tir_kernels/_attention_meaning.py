@@ -39,6 +39,7 @@ class Attention:
     softcap: float
     split: int
     axes: dict[str, str]  # of the mask and the bias
+    zeroed: bool  # rows of the outputs that no packed sequence owns
 
     def __getitem__(self, name: str) -> Buffer:
         return self.tensors[name]
@@ -49,6 +50,10 @@ class Attention:
     @property
     def parameters(self) -> list[Buffer | tirx.Var]:
         return list(self.tensors.values())
+
+    @property
+    def outputs(self) -> list[Buffer]:
+        return [self[name] for name in ("out", "lse") if name in self]
 
     @property
     def checks(self) -> list[tirx.Stmt]:

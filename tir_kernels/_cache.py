@@ -109,6 +109,7 @@ def describe_cache(arguments: dict[str, Any], parameters: list[Any] | None = Non
         softcap=0,
         split=0,
         axes={},
+        zeroed=False,
         scalars=scalars,
     )
 

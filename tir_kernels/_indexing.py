@@ -36,6 +36,15 @@ def clamp(value: Expr, low: Index, high: Index) -> Expr:
     return tirx.min(tirx.max(value, i32(low)), i32(high))
 
 
+def as_divisor(size: Expr) -> Expr:
+    """`size`, or a huge number for 0.
+
+    `max(size, 1)` is no guard: TVM drops it where a branch implies it, and then hoists the
+    division out of that branch.
+    """
+    return (i64(size) - 1 & i64(2**62 - 1)) + 1
+
+
 def span(offsets: Buffer | None, b: Expr, size: Expr, keep: Keep) -> tuple[Expr, Expr]:
     """The first and the count of sequence `b`'s tokens, among `size`."""
     if offsets is None:

@@ -6,6 +6,8 @@ from functools import partial
 from tvm import ir, s_tir, tirx
 from tvm.tirx import Buffer, Expr, Stmt
 
+from tirsched.tir_kernels._indexing import at
+
 
 def each(name: str, count: Expr | int, body: Callable[[Expr], Stmt]) -> Stmt:
     counter = tirx.Var(name, "int32")
@@ -35,6 +37,11 @@ def in_order(*steps: Stmt) -> Stmt:
 
 def assign(target: ir.TensorLoad, value: Expr) -> Stmt:
     return tirx.BufferStore(target.source, value, target.indices)
+
+
+def clear(tensor: Buffer) -> Stmt:
+    zero = tirx.const(0, str(tensor.dtype))
+    return grid(list(tensor.shape), lambda *index: assign(at(tensor, *index), zero))
 
 
 def scratch(name: str, size: int) -> Buffer:

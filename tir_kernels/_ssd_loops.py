@@ -6,7 +6,7 @@ from tvm import ir, tirx
 from tvm.tirx import Expr, Stmt
 
 from tirsched.tir_kernels._indexing import at, clamp, f32
-from tirsched.tir_kernels._loops import assign, each, grid, in_order, when
+from tirsched.tir_kernels._loops import assign, clear, each, grid, in_order, when
 from tirsched.tir_kernels._ssd_meaning import Scan, Sequence
 
 
@@ -137,7 +137,8 @@ class Stages:
             padding = when(t < sequence.room, assign(out, tirx.const(0, scan.dtype)))
             return tirx.IfThenElse(t < sequence.length, computed, padding)
 
-        return self._per_chunk([scan.chunk, scan.heads, scan.dim], element)
+        rows = self._per_chunk([scan.chunk, scan.heads, scan.dim], element)
+        return in_order(clear(scan["out"]), rows) if scan.zeroed else rows
 
     def step(self) -> Stmt:
         scan, total = self.scan, self.total

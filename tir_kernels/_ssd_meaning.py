@@ -31,6 +31,7 @@ class Scan:
     softplus: bool
     dt_limit: tuple[float, float]
     state_layout: str
+    zeroed: bool  # rows of the output that no packed sequence owns
 
     def __getitem__(self, name: str) -> Buffer:
         return self.tensors[name]

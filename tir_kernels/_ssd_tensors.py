@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+from numbers import Real
 from typing import Any
 
 from tvm import tirx
 
 from tirsched.tir_kernels._arguments import (
     HALF_DTYPES,
+    PACKINGS,
     length,
     multiple,
     one_of,
@@ -60,6 +62,7 @@ def describe(signature: str, arguments: dict[str, Any]) -> Scan:
         softplus=bool(given["softplus"]),
         dt_limit=(float(given["dt_limit"][0]), float(given["dt_limit"][1])),
         state_layout=given["state_layout"],
+        zeroed=given["packed"] == "zeros",
     )
     chunks = None
     if signature == "state_passing" and isinstance(capacity, tirx.Var):  # it sees no token axis
@@ -95,7 +98,7 @@ def between_stages(scan: Scan, chunks: tirx.Expr | None = None) -> dict[str, lis
 
 
 def _declare(scan: Scan, given: dict[str, Any], chunks: tirx.Expr | None) -> dict[str, tirx.Buffer]:
-    heads, dim, half, weight = scan.heads, scan.dim, scan.dtype, given["weight_dtype"]
+    heads, dim, half, (a_type, d_type, bias_type) = scan.heads, scan.dim, scan.dtype, _types(given)
     row = [
         axis
         for axis in (None if given["packed"] else scan.batch, scan.capacity)
@@ -109,9 +112,9 @@ def _declare(scan: Scan, given: dict[str, Any], chunks: tirx.Expr | None) -> dic
         "xBC": (not apart, [*row, heads * dim + 2 * scan.groups * scan.state], half),
         "z": (given["z"], [*row, *([given["z_row"]] if given["z_row"] else [heads, dim])], half),
         "dt": (True, [*row, heads], half),
-        "A": (True, [heads], weight),
-        "D": (given["d"], [heads] if given["d"] == "head" else [heads, dim], weight),
-        "dt_bias": (given["dt_bias"], [heads], weight),
+        "A": (True, [heads], a_type),
+        "D": (given["d"], [heads] if given["d"] == "head" else [heads, dim], d_type),
+        "dt_bias": (given["dt_bias"], [heads], bias_type),
         "state": (True, *state),
         "initial_states": (given["initial_states"], *state),
         "final_states": (given["final_states"], *state),
@@ -128,17 +131,24 @@ def _declare(scan: Scan, given: dict[str, Any], chunks: tirx.Expr | None) -> dic
     }
 
 
+def _types(given: dict[str, Any]) -> list[Any]:
+    """Of A, D and `dt_bias`."""
+    types = given["weight_dtype"]
+    return list(types) if isinstance(types, tuple | list) and len(types) == 3 else [types] * 3
+
+
 def _check(given: dict[str, Any]) -> None:
     one_of("dtype", given["dtype"], HALF_DTYPES)
-    for name in ("weight_dtype", "state_dtype"):
-        one_of(name, given[name], ("float32", given["dtype"]))
+    for dtype in _types(given):
+        one_of("weight_dtype", dtype, ("float32", given["dtype"]))
+    one_of("state_dtype", given["state_dtype"], ("float32", given["dtype"]))
     one_of("cb_dtype", given["cb_dtype"], (None, "float32", given["dtype"]))
     one_of("state_layout", given["state_layout"], ("pn", "np"))
     one_of("d", given["d"], ("head", "full", None))
     for name in ("state", "chunk"):
         one_of(name, given[name], _SIZES)
     for name in _FLAGS:
-        one_of(name, given[name], (False, True))
+        one_of(name, given[name], PACKINGS if name == "packed" else (False, True))
     multiple("dim", given["dim"], 8, limit=256)
     multiple("heads", given["heads"], int(size("groups", given["groups"])), "groups", 2**20)
     if given["lengths"] and given["packed"]:
@@ -150,5 +160,6 @@ def _check(given: dict[str, Any]) -> None:
                 f"z_row needs z, and must be at least heads * dim, got {given['z_row']}"
             )
     limit = given["dt_limit"]
-    if not isinstance(limit, tuple | list) or len(limit) != 2 or not 0 <= limit[0] <= limit[1]:
+    numbers = isinstance(limit, tuple | list) and all(isinstance(end, Real) for end in limit)
+    if not numbers or len(limit) != 2 or not 0 <= limit[0] <= limit[1]:
         raise ValueError(f"dt_limit must be (low, high) with 0 <= low <= high, got {limit!r}")

@@ -15,7 +15,7 @@ from tirsched._measure import require_torch
 from tirsched._plan import Plan, cuda_source, plan
 from tirsched._results import read_rows, update_row
 from tirsched._targets import NAMED, present_arch, present_gpu, require_gpu, target_for
-from tirsched._toolchain import compile_source, cuda_version, use_pip_cuda
+from tirsched._toolchain import compile_source, cuda_version, require_host_compiler, use_pip_cuda
 from tirsched._tuning.remote import tracker_address
 from tirsched._tuning.runner import LocalGpu, this_machine
 from tirsched._tuning.server import serve
@@ -143,6 +143,7 @@ def _compile(arguments: argparse.Namespace) -> None:
     chosen, output = _plan(arguments), arguments.output
     if output.suffix != ".so" or not output.parent.is_dir():
         raise ValueError(f"-o must be a .so file in a folder that exists, got {output}")
+    require_host_compiler()
     with chosen.target:
         library = chosen.build()
     compiled = compile_source(cuda_source(library), chosen.choices[0].branch.case.gpu.arch)

@@ -1,7 +1,7 @@
 """The Relax pipeline."""
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 from tvm.relax.backend.cpu_generic import pipeline as cpu
 from tvm.relax.backend.cuda import pipeline as cuda
 from tvm.s_tir import dlight
@@ -10,11 +10,18 @@ from tvm.target import Target
 from tirsched._logs.folder import PathLike
 from tirsched._logs.reader import lookup_in
 from tirsched._relax.attention import legalize_attention
-from tirsched._relax.cache import replace_cache_attention
+from tirsched._relax.cache import defer_to_stock_attention, replace_cache_attention
+from tirsched._relax.passes import rewrite_kernels
+from tirsched._relax.precision import legalize_in_float32, widen_running_sums
+from tirsched._relax.transposes import fuse_transposed_weights
 from tirsched._toolchain import use_pip_cuda
+from tirsched.schedules._expr import find
 from tirsched.schedules._families import rules_with
+from tirsched.schedules._math import accurate_kernels, accurate_on_cpu, kernels_in
+from tirsched.schedules._rule import CHOSEN
 from tirsched.schedules._space import lower
-from tirsched.schedules._stock import stock_rules
+from tirsched.schedules._stock import Stock
+from tirsched.schedules._sums import with_float32_sums
 
 _BACKENDS = {"cuda": cuda, "llvm": cpu}
 
@@ -30,9 +37,16 @@ def pipeline(target: Target | str, *, logs: PathLike | None = None) -> tvm.trans
     if backend is cuda:
         use_pip_cuda()
         passes += [
+            rewrite_kernels(_accurate_unless_ours, "tirsched.accurate"),
             lower(resolved),
-            dlight.ApplyDefaultSchedule(*rules_with(lookup), *stock_rules()),
+            dlight.ApplyDefaultSchedule(*rules_with(lookup), Stock()),
+            tvm.transform.module_pass(
+                _require_kernels, opt_level=0, name="tirsched.require_kernels"
+            ),
         ]
+    else:
+        passes.append(rewrite_kernels(accurate_on_cpu, "tirsched.accurate"))
+    passes.append(defer_to_stock_attention())
     passes += [*backend.dataflow_lower_passes(resolved), *backend.finalize_passes(resolved)]
     return _under(resolved, passes, "tirsched.pipeline")
 
@@ -43,13 +57,15 @@ def into_kernels(target: Target) -> tvm.transform.Pass:
         raise ValueError(f"target must be cuda or llvm, got {target.kind.name}")
     passes = [
         replace_cache_attention(),
-        # Without this a linear layer's weights are transposed on every call.
-        relax.transform.FuseTransposeMatmul(),
+        fuse_transposed_weights(),
+        widen_running_sums(),
         # One reshape becomes a view, but two that are fused become a copy.
         relax.transform.RemoveRedundantReshape(),
         *_BACKENDS[target.kind.name].library_dispatch_passes(target),
-        relax.transform.LegalizeOps(legalize_attention()),
+        relax.transform.LegalizeOps(legalize_attention() | legalize_in_float32()),
         relax.transform.AnnotateTIROpPattern(),
+        # After the patterns, which a final cast would change, and before constants are summed.
+        rewrite_kernels(_widened_unless_scheduled, "tirsched.float32_sums"),
         relax.transform.FoldConstant(),
         relax.transform.FuseOps(),
         relax.transform.FuseTIR(),
@@ -58,6 +74,30 @@ def into_kernels(target: Target) -> tvm.transform.Pass:
         relax.transform.DeadCodeElimination(),
     ]
     return _under(target, passes, "tirsched.into_kernels")
+
+
+def _widened_unless_scheduled(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    return func if func.attrs.get("tirx.is_scheduled") else with_float32_sums(func)
+
+
+def _accurate_unless_ours(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """For functions that come with their threads, such as those of TVM's cache."""
+    return func if CHOSEN in func.attrs else accurate_kernels(func)
+
+
+def _require_kernels(mod: tvm.IRModule, ctx: tvm.transform.PassContext) -> tvm.IRModule:
+    """TVM would build a function without threads as host code, over the GPU's memory."""
+    for name, func in mod.functions_items():
+        if not isinstance(func, tirx.PrimFunc) or func.attrs.get("tirx.is_host_func"):
+            continue
+        written = {store.buffer for store in find(func.body, tirx.BufferStore)}
+        on_host = "target" in func.attrs and func.attrs["target"].kind.name != "cuda"
+        if not (kernels_in(func) or on_host or written.isdisjoint(func.params)):
+            raise ValueError(
+                f"{name.name_hint} gets no GPU kernel: neither tirsched's rules nor stock Dlight"
+                " can schedule it; tirsched.report says why"
+            )
+    return mod
 
 
 def _under(target: Target, passes: list[tvm.transform.Pass], name: str) -> tvm.transform.Pass:

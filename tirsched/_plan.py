@@ -44,9 +44,11 @@ class Plan:
 
 
 def plan(func: tirx.PrimFunc, target: Target, lookup: Lookup) -> Plan:
-    choices = choose(rules_with(lookup), func, target)
+    reasons: list[str] = []
+    choices = choose(rules_with(lookup), func, target, reasons)
     if not choices:
-        raise ValueError(f"no rule has a kernel for this workload on {target.attrs['arch']}")
+        why = "; ".join(dict.fromkeys(filter(None, reasons)))
+        raise ValueError(f"no rule has a kernel for this workload on {target.attrs['arch']}: {why}")
     return Plan(func, target, choices)
 
 

@@ -12,7 +12,7 @@ from tirsched._pipeline import into_kernels
 from tirsched._relax.cache import LEFT
 from tirsched.schedules._families import rules_with
 from tirsched.schedules._rule import Rule, choose, encode
-from tirsched.schedules._stock import stock_rule_for
+from tirsched.schedules._stock import stock_schedule
 
 
 def report(mod: tvm.IRModule, target: Target | str, *, logs: PathLike | None = None) -> str:
@@ -43,5 +43,5 @@ def _fate(func: tirx.PrimFunc, target: Target, rules: list[Rule]) -> Iterator[st
             yield f"tirsched {type(rule).__name__}"
             yield from (f"{encode(c.branch.case.problem)} from {c.source}" for c in choices)
             return
-    yield f"stock Dlight {stock_rule_for(func, target) or 'has no rule'}"
+    yield f"stock Dlight {stock_schedule(func, target)[0]}"
     yield "; ".join(dict.fromkeys(filter(None, reasons)))

@@ -1,14 +1,15 @@
-"""The CUDA compiler: finding it, and reading what it says about a kernel."""
+"""The compilers: finding them, and reading what CUDA's says about a kernel."""
 
 import contextlib
 import importlib.metadata
 import os
 import re
 import shlex
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from tvm.support import nvcc
+from tvm.support import cc, nvcc
 
 # NVRTC has no standard headers, and TVM's kernels expect these from them.
 _PREAMBLE = """
@@ -33,6 +34,13 @@ def use_pip_cuda() -> None:
         options = os.environ.get("TVM_CUDA_NVRTC_EXTRA_OPTS", "")
         include = shlex.quote(f"-I{root / 'include' / 'cccl'}")
         os.environ |= {"CUDA_PATH": str(root), "TVM_CUDA_NVRTC_EXTRA_OPTS": f"{options} {include}"}
+
+
+def require_host_compiler() -> None:
+    compiler = cc.get_cc()
+    if compiler is None or shutil.which(compiler) is None:
+        found = f"{compiler} was not found" if compiler else "none was found on PATH"
+        raise RuntimeError(f"writing a library needs a C++ compiler such as g++, and {found}")
 
 
 def cuda_version() -> str:

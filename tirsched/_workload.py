@@ -3,6 +3,7 @@
 Either may end in `@a100`.
 """
 
+import contextlib
 import inspect
 import re
 from dataclasses import dataclass
@@ -15,7 +16,18 @@ from tvm import tirx
 from tirsched import tir_kernels
 
 KERNELS = [name for name in tir_kernels.__all__ if not name.startswith(("quantize", "ssd_stages"))]
-_WORDS = {"None": None, "True": True, "False": False}
+_WORDS: dict[str, Any] = {
+    "none": None,
+    "true": True,
+    "false": False,
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    "bf16": "bfloat16",
+    **dict.fromkeys(("fp32", "f32"), "float32"),
+    **dict.fromkeys(("fp8", "e4m3"), "float8_e4m3fn"),
+}
+# A comma outside brackets, or the space before the next `key=`.
+_BETWEEN_PAIRS = re.compile(r",(?![^(\[]*[)\]])|\s+(?=\w+\s*=)")
+_A100 = re.compile(r"\s*@\s*a100\s*$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -48,19 +60,19 @@ class Model:
 
 
 def is_model(text: str) -> bool:
-    return text.removesuffix("@a100").endswith(".json")
+    return _A100.sub("", text).lower().endswith(".json")
 
 
 def parse_model(text: str) -> Model:
-    path = Path(text.removesuffix("@a100"))
+    path = Path(_A100.sub("", text))
     try:
         module = tvm.ir.load_json(path.read_text("utf-8-sig"))
-    except (ValueError, RuntimeError, TypeError, KeyError) as error:
+    except (ValueError, RuntimeError, TypeError, LookupError, AttributeError) as error:
         module = str(error).strip().splitlines()[0][:200]
     if not isinstance(module, tvm.IRModule):
         cause = module if isinstance(module, str) else f"it holds a {type(module).__name__}"
         raise ValueError(f"{path} must be an IRModule that tvm.ir.save_json wrote: {cause}")
-    return Model(module, "a100" if text.endswith("@a100") else None)
+    return Model(module, "a100" if _A100.search(text) else None)
 
 
 def parse_workload(text: str) -> Workload:
@@ -74,14 +86,14 @@ def parse_workload(text: str) -> Workload:
 
 
 def _parse(text: str) -> Workload:
-    spec, at, form = text.strip().partition("@")
+    spec, at, form = (part.strip() for part in text.lower().partition("@"))
     if at and form != "a100":
         raise ValueError(f"the only suffix is @a100, got @{form}")
-    kernel, _, pairs = spec.partition(":")
+    kernel, _, pairs = (part.strip() for part in spec.partition(":"))
     if kernel not in KERNELS:
         raise ValueError(f"the kernel must be one of {', '.join(KERNELS)}, got {kernel!r}")
     given: dict[str, Any] = {}
-    for pair in filter(None, pairs.split(",")):
+    for pair in filter(str.strip, _BETWEEN_PAIRS.split(pairs)):
         key, equals, value = (part.strip() for part in pair.partition("="))
         if not equals or key in given:
             raise ValueError(f"expected key=value with each key once, got {pair!r}")
@@ -96,8 +108,9 @@ def _parse(text: str) -> Workload:
 
 
 def _value(text: str) -> Any:
-    if re.fullmatch(r"-?[0-9]+", text):
-        return int(text)
-    if re.fullmatch(r"-?[0-9]*\.?[0-9]+(e[-+]?[0-9]+)?", text):
-        return float(text)
+    if re.fullmatch(r"\(.*\)|\[.*\]", text):
+        return tuple(_value(item.strip()) for item in text[1:-1].split(","))
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(text)
     return _WORDS.get(text, text)

@@ -1,1 +1,1 @@
-"""MetaSchedule records for each GPU."""
+"""MetaSchedule records, in a folder for each GPU."""

@@ -149,12 +149,16 @@ class Kernel:
         """Even items are keys, and odd ones their values."""
         attention, sequence, walk = self.attention, self.tile.sequence, self.ahead
         head, last = self.work.key_head(self.tile), ex.i32(attention.capacity) - 1
+        oldest = attention.visible(sequence, ex.i32(0))[0]
 
         def key_row(within: Expr) -> copy.Row:
             j = walk.block * self.config.keys + within
             place = tirx.min(j, last) if attention.page else j
             row = attention.key_row("kv"[item % 2], sequence, place, head, kept)
-            return copy.Row(j < sequence.keys, row)
+            # What lies behind every query's window may hold NaN, like what follows the last key.
+            return copy.Row(
+                ex.all_of([j < sequence.keys, not attention.window or j >= oldest]), row
+            )
 
         with code.when(walk.running):
             self.pieces.gather(key_row, self._columns, offset)

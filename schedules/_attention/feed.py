@@ -23,8 +23,12 @@ _MASKED, _LAST = 1, 2  # a block's note has these below its number
 
 
 def plainly_read(attention: Attention) -> list[Buffer]:
-    names = ("table", "table_offsets", "lengths", "q_offsets", "kv_offsets", "bias", "workspace")
-    return [attention[name] for name in names if name in attention]
+    """Every list of lengths, offsets or pages, and the two tensors that are read by elements."""
+    return [
+        tensor
+        for name, tensor in attention.tensors.items()
+        if str(tensor.dtype) == "int32" or name in ("bias", "workspace")
+    ]
 
 
 def _queue(work: Work, gpu: Gpu) -> TileQueue:

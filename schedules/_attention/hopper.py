@@ -78,7 +78,10 @@ class _Consumer:
         self.softmax, self.finished = (
             Softmax.start(self.attention, len(self.sums.lines)) for _ in range(2)
         )
-        self.real_values = code.variable("real_values", config.keys)  # rows of the waiting block
+        # The rows of the waiting block of values that are sure to hold numbers.
+        self.first_value, self.real_values = (
+            code.variable("real_values", n) for n in (0, config.keys)
+        )
 
     def run(self) -> None:
         previous, current = (feed.TileNote(self.work) for _ in range(2))
@@ -161,6 +164,9 @@ class _Consumer:
         self.sums.pin()
         if attention.ragged_keys:
             code.assign(self.real_values, tile.sequence.keys - block * keys)
+        if attention.ragged_keys and attention.window:
+            oldest = attention.visible(tile.sequence, ex.i32(0))[0]
+            code.assign(self.first_value, tirx.min(oldest - block * keys, keys))
         return last
 
     def _start_values(self) -> None:
@@ -170,13 +176,17 @@ class _Consumer:
         )
 
     def _clear_spare_values(self) -> None:
-        """Rows past the sequence's end may hold NaN, which a weight of 0 would not remove."""
+        """Rows past the end, or behind the window, may hold NaN, which survives a weight of 0."""
         if not self.attention.ragged_keys:
             return
-        with code.when(self.real_values < self.config.keys):
+        keys, behind = self.config.keys, self.attention.window > 0 and self.first_value > 0
+        with code.when(tirx.any(self.real_values < keys, behind)):
             self.v.await_full()
             thread = self.cta.thread % wgmma.WARPGROUP
-            shared.clear_rows(self.v.tile, self.real_values, thread, wgmma.WARPGROUP)
+            past = tirx.min(self.real_values, keys)
+            shared.clear_rows(self.v.tile, past, keys, thread, wgmma.WARPGROUP)
+            if self.attention.window:
+                shared.clear_rows(self.v.tile, 0, self.first_value, thread, wgmma.WARPGROUP)
             code.ptx("fence.proxy.async.shared::cta")
             launch.sync_threads(_CLEARED_BARRIERS + self.group, wgmma.WARPGROUP)
 

@@ -1,6 +1,8 @@
 """The attention rule."""
 
 import dataclasses
+import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -24,6 +26,8 @@ from tirsched.schedules._identify import arguments_of
 from tirsched.schedules._product.stages import Declined
 from tirsched.schedules._rule import Branch, Case, Rule
 from tirsched.schedules._tiles import code
+from tirsched.schedules._tiles.fill import emit_fill
+from tirsched.schedules._tiles.scratch import stream_scratch
 from tirsched.tir_kernels import attention, paged_attention
 from tirsched.tir_kernels._arguments import MAX_SIZE
 from tirsched.tir_kernels._attention import describe
@@ -83,27 +87,44 @@ class AttentionCase(Case[Config]):
     def fits(self, config: Config) -> bool:
         return model.fits(self.problem, config, self.gpu)
 
-    def schedule(self, config: Config) -> s_tir.Schedule:
-        attention, problem, gpu = self.attention, self.problem, self.gpu
-        work = Work(attention, config.rows, attention.group if isinstance(config, Mma) else 1)
-        summary = MaskSummary(work, config.keys, COUNTER_WORDS) if problem.mask else None
+    def _parts(self, config: Config) -> tuple[Work, MaskSummary | None, Splits]:
+        attention, by_groups = self.attention, isinstance(config, Mma)
+        work = Work(attention, config.rows, attention.group if by_groups else 1)
+        summary = MaskSummary(work, config.keys, COUNTER_WORDS) if self.problem.mask else None
         used = summary.end if summary else ex.i64(COUNTER_WORDS)
-        splits = Splits(work, gpu.sms * config.spread if isinstance(config, Mma) else 0, used)
+        slots = self.gpu.sms * config.spread if isinstance(config, Mma) else 0
+        return work, summary, Splits(work, slots, used)
+
+    def checks(self, config: Config) -> list[tirx.Stmt]:
+        work, _, splits = self._parts(config)
+        sizes = _size_checks(self.attention, work.count * splits.count, splits.end)
+        return [*self.attention.checks, *sizes]
+
+    def schedule(self, config: Config) -> s_tir.Schedule:
+        attention, workspace = self.attention, self.attention["workspace"]
+        has_pages = attention["pages"].shape[0] > 0 if attention.page else ex.all_of([])
+        scratch = nullcontext() if workspace in set(self.func.params) else stream_scratch(workspace)
         with code.recording() as statements:
-            if attention["workspace"] not in set(self.func.params):
-                code.emit(tirx.AllocBuffer(attention["workspace"]))
-            statements += attention.checks
-            statements += _size_checks(attention, work.count * splits.count, splits.end)
-            if "new_k" in attention:
-                emit_append(attention, gpu)
-            if summary:
-                summary.emit(gpu)
-            if isinstance(config, Wgmma):
-                hopper.emit(work, problem, config, summary, gpu)
-            else:
-                resident = model.occupancy(problem, self.sizes, config, gpu).ctas_per_sm
-                ampere.Kernel(work, problem, config, summary, splits).emit(gpu, resident)
+            with code.on_host_if(ex.simplify(tirx.Not(has_pages))):
+                nothing = 0, attention.stored_lse(tirx.const(-math.inf, "float32"))
+                emit_fill(self.gpu, dict(zip(attention.outputs, nothing, strict=False)))
+            if attention.zeroed:
+                emit_fill(self.gpu, dict.fromkeys(attention.outputs, 0), attention["q_offsets"])
+            with code.on_host_if(ex.simplify(tirx.all(has_pages, attention.batch > 0))), scratch:
+                self._emit(config)
         return s_tir.Schedule(blocks.with_body(self.func, blocks.sequence(statements)))
+
+    def _emit(self, config: Config) -> None:
+        problem, gpu, (work, summary, splits) = self.problem, self.gpu, self._parts(config)
+        if "new_k" in self.attention:
+            emit_append(self.attention, gpu)
+        if summary:
+            summary.emit(gpu)
+        if isinstance(config, Wgmma):
+            hopper.emit(work, problem, config, summary, gpu)
+        else:
+            resident = model.occupancy(problem, self.sizes, config, gpu).ctas_per_sm
+            ampere.Kernel(work, problem, config, summary, splits).emit(gpu, resident)
 
     def explain(self, config: Config) -> dict[str, str]:
         use = model.occupancy(self.problem, self.sizes, config, self.gpu)
@@ -136,8 +157,6 @@ def _size_checks(attention: Attention, ctas: Expr, workspace: Expr) -> list[tirx
             attention["workspace"].shape[0] >= workspace
         ),
     }
-    if attention.page:
-        checks["pages must have at least one page"] = attention["pages"].shape[0] > 0
     return [host_check(ex.simplify(holds), message) for message, holds in checks.items()]
 
 
@@ -170,6 +189,8 @@ def _with_workspace(meaning: Attention) -> Attention:
 class Flash(Rule):
     """`tir_kernels.attention`, `paged_attention`, and their forms for TVM's cache."""
 
+    only_rule_for = ("attention", "paged_attention", "cache_attention")
+
     def _match(self, func: tirx.PrimFunc, gpu: Gpu) -> list[Branch]:
         matched = _match_attention(func) or _match_cache(func)
         if matched is None:
@@ -197,6 +218,6 @@ class Flash(Rule):
                 case = AttentionCase(
                     func, _with_workspace(meaning), batch, q_len, kv_len, holds, gpu
                 )
-                wanted = ex.all_of([tokens > 0, meaning.batch > 0, bound, condition])
+                wanted = ex.all_of([tokens > 0, bound, condition])
                 branches.append(Branch(ex.simplify(wanted), case))
         return branches

@@ -13,6 +13,8 @@ from tirsched.tir_kernels._attention_meaning import Attention
 
 _LOG2_E = math.log2(math.e)
 _HEADROOM = 8.0  # weights may reach 2 to this power before the sums are rescaled
+_HUGE = 2.0**26  # below it, float32 rounds an exponent by at most 2
+_FRACTION = 2**23 - 1  # a float32's bits below its exponent
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,35 @@ class Softmax:
         factors = []
         for index, line in enumerate(scores.lines):
             old, total = self.references[index], self.totals[index]
-            largest = across_row(fold(line.values, tirx.max), tirx.max) * self.gain
+            top = across_row(fold(line.values, tirx.max), tirx.max)
+            gain = self._gain_near(top)
+            largest = top * gain
             grown = largest - old > _HEADROOM / self.unit
             factors.append(self.move(index, code.variable("new", tirx.Select(grown, largest, old))))
             for value in line.values:
-                code.assign(value, tirx.exp2((value * self.gain - old) * self.unit))
+                code.assign(value, tirx.exp2((value * gain - old) * self.unit))
             code.assign(total, total + fold(line.values, tirx.Add))
         return factors
+
+    def _gain_near(self, top: Expr) -> float | Expr:
+        """The FMA does not round `score * gain`, but the reference is rounded.
+
+        With huge scores that gap alone overflows a weight. They take a power of two for their
+        gain, which rounds nothing; their own rounding is by then as large as the change.
+        """
+        if self._exact_gain is None:
+            return self.gain
+        huge = tirx.abs(top * self.gain) >= _HUGE
+        return code.variable("gain", tirx.Select(huge, self._exact_gain, self.gain))
+
+    @property
+    def _exact_gain(self) -> float | Expr | None:
+        """The next power of two, unless `gain` is one. A larger gain keeps the scores' order."""
+        if isinstance(self.gain, float):
+            power = 2.0 ** math.ceil(math.log2(self.gain))
+            return None if power == self.gain else power
+        bits = tirx.reinterpret("int32", self.gain)
+        return tirx.reinterpret("float32", bits + _FRACTION & ~_FRACTION)
 
     def move(self, line: int, reference: Expr) -> Expr:
         """Raises a line's reference. Returns the factor for what was summed under the old one."""
@@ -71,7 +95,11 @@ class Softmax:
         return tirx.exp2((old - new) * self.unit)
 
     def log_sum(self, line: int, total: Expr) -> Expr:
-        return self.references[line] * (self.unit / _LOG2_E) + tirx.log(total)
+        reference = self.references[line]
+        if self._exact_gain is not None:
+            true = reference * (self.gain / self._exact_gain)
+            reference = tirx.Select(tirx.abs(reference) >= _HUGE, true, reference)
+        return reference * (self.unit / _LOG2_E) + tirx.log(total)
 
 
 def rescale(sums: Fragment, factors: list[Expr]) -> None:

@@ -13,6 +13,7 @@ from tirsched.schedules._hardware import WARP, Gpu, ceil_div, round_up
 from tirsched.schedules._tiles import code, halves, launch, memory
 from tirsched.schedules._tiles.code import kept
 from tirsched.schedules._tiles.fragment import Fragment
+from tirsched.tir_kernels._indexing import as_divisor
 
 LEAST_KEYS = 256  # a shorter split saves less than the merge costs
 STATE_WORDS = 4  # after a row's sums: its reference, its total, and padding to 16 bytes
@@ -55,8 +56,8 @@ class Splits:
             if attention.window
             else attention.capacity
         )
-        wanted = tirx.min(ex.i64(self.slots) // tirx.max(self.work.count, 1), keys // LEAST_KEYS)
-        room = (attention["workspace"].shape[0] - self._first) // tirx.max(self._words_each, 1)
+        wanted = tirx.min(ex.i64(self.slots) // as_divisor(self.work.count), keys // LEAST_KEYS)
+        room = (attention["workspace"].shape[0] - self._first) // as_divisor(self._words_each)
         return ex.simplify(tirx.max(tirx.min(wanted, room), 1))
 
     @property

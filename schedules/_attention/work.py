@@ -12,6 +12,7 @@ from tirsched.schedules._tiles.code import Value, kept
 from tirsched.schedules._tiles.fragment import BAND
 from tirsched.schedules._tiles.order import owner_of
 from tirsched.tir_kernels._attention_meaning import Attention, Sequence
+from tirsched.tir_kernels._indexing import as_divisor
 
 _SECTION_BYTES = 24 << 20  # of keys and values that are in use at once, and should stay in L2
 
@@ -59,7 +60,7 @@ class Work:
     def tile(self, index: Expr) -> Tile:
         """Sections of a few heads follow one another; in each, the longest tiles come first."""
         attention, lanes, row_tiles = self.attention, ex.i32(self.lanes), ex.i32(self.row_tiles)
-        key_bytes = tirx.max(attention.capacity, 1) * (4 * attention.dim)
+        key_bytes = as_divisor(attention.capacity * (4 * attention.dim))
         fitting = tirx.max(ex.i64(_SECTION_BYTES) // key_bytes, 1) * (attention.group // self.fan)
         sections = code.divide(lanes + ex.i32(fitting) - 1, fitting)[0]
         size = code.divide(lanes + sections - 1, sections)[0]

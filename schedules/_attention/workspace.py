@@ -30,7 +30,11 @@ def workspace_size(func: tirx.PrimFunc, **lengths: int) -> int:
     if unknown := sorted(lengths.keys() - set(_LENGTHS)):
         raise ValueError(f"lengths must be among {', '.join(_LENGTHS)}, got {unknown[0]}")
     arguments |= lengths
-    return workspace_words(arguments | {n: int(size(n, arguments[n])) for n in _LENGTHS})
+    return workspace_words(arguments | {n: _length(n, arguments[n]) for n in _LENGTHS})
+
+
+def _length(name: str, value: object) -> int:
+    return 0 if value == 0 else int(size(name, value))
 
 
 def fixed_words(dim: int, rows: Any = _SPLIT_ROWS) -> Any:

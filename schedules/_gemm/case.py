@@ -14,8 +14,6 @@ from tirsched.schedules._hardware import Gpu
 from tirsched.schedules._rule import Case
 from tirsched.schedules._tiles import code, ring
 from tirsched.schedules._tiles.order import fewest_workers
-from tirsched.schedules._tiles.tensorize import tensorize_product
-from tirsched.tir_kernels._arguments import IDENTITY
 
 
 @dataclass(frozen=True)
@@ -49,10 +47,7 @@ class GemmCase(Case[Config]):
         return blocks.sequence(statements)
 
     def schedule(self, config: Config) -> s_tir.Schedule:
-        kernel = self.kernel(config)
-        if IDENTITY in self.gemm.product.func.attrs:  # checked whole, where no intrinsic can be
-            return s_tir.Schedule(blocks.with_body(self.gemm.product.func, kernel))
-        return tensorize_product(self.gemm.product, kernel)
+        return s_tir.Schedule(blocks.with_body(self.gemm.product.func, self.kernel(config)))
 
     def explain(self, config: Config) -> dict[str, str]:
         use = model.occupancy(self.problem, self.m, config, self.gpu)

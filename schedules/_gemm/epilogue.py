@@ -11,7 +11,6 @@ from tvm.tirx import Buffer, Expr, Var
 
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._gemm.problem import Gemm
-from tirsched.schedules._half_math import in_float32, with_roundings_named
 from tirsched.schedules._hardware import WARP
 from tirsched.schedules._product.description import buffers_of
 from tirsched.schedules._product.operands import Run, dense_along, run_along
@@ -20,6 +19,7 @@ from tirsched.schedules._tiles.copy import Window
 from tirsched.schedules._tiles.fragment import BAND, BLOCK, Fragment
 from tirsched.schedules._tiles.order import Tile, Tiling
 from tirsched.schedules._tiles.shared import SharedTile
+from tirsched.tir_kernels._arguments import HALF_DTYPES
 
 _Loaded = dict[tuple[int, int, int], list[Expr]]  # (input, half, block's column) to two values
 _Totals = list[dict[Var, Expr]]  # a block's four sums, under the names that the result has for them
@@ -50,6 +50,19 @@ def _corner(sums: Fragment, tile: Tile, strip: Strip) -> tuple[Expr, Expr]:
     )
 
 
+def _with_roundings_named(result: Expr, total: Var) -> tuple[Expr, dict[str, Var]]:
+    """With a variable wherever `result` goes on working with `total` rounded to 16 bits."""
+    rounded: dict[str, Var] = {}
+
+    def name(cast: tirx.Cast) -> Expr:
+        dtype = ex.dtype_of(cast)
+        if cast.same_as(result) or not cast.value.same_as(total) or dtype not in HALF_DTYPES:
+            return cast
+        return rounded.setdefault(dtype, Var("rounded", dtype))
+
+    return ex.rewrite(result, tirx.Cast, name), rounded
+
+
 def plainly_read(gemm: Gemm) -> list[Buffer]:
     terms = [gemm.product.result, *(gemm.scales or ()), *(gemm.int4.terms if gemm.int4 else ())]
     return [*buffers_of(terms), *([] if gemm.counts is None else [gemm.counts])]
@@ -74,7 +87,7 @@ class Epilogue:
         self.inputs = self._paired_inputs()
         by_row = (run for run in self.inputs if ex.used(run.load, product.rows.extents))
         self.residual = next((r for r in by_row if dense_along(r.load, product.columns)), None)
-        self.result, self.rounded = with_roundings_named(in_float32(product.result), product.total)
+        self.result, self.rounded = _with_roundings_named(product.result, product.total)
 
     @property
     def rounds_first(self) -> str | None:

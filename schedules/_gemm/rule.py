@@ -23,7 +23,7 @@ class GEMM(Rule):
 
     def _match(self, func: tirx.PrimFunc, gpu: Gpu) -> list[Branch]:
         identified = match_identified(func)
-        gemm = identified or Gemm(match_product(func))
+        gemm = identified or Gemm(match_product(func).for_gpu())
         product = gemm.product
         types = {ex.dtype_of(product.x), ex.dtype_of(product.w)}
         require(

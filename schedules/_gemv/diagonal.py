@@ -17,7 +17,6 @@ from tirsched.schedules._hardware import WARP, Gpu, ceil_div, round_up
 from tirsched.schedules._product.description import Product
 from tirsched.schedules._tiles import code, launch, memory
 from tirsched.schedules._tiles.code import Value
-from tirsched.schedules._tiles.tensorize import tensorize_product
 
 _DIAGONAL = 8  # sums that a warp leaves for each weight row
 
@@ -49,7 +48,7 @@ def schedule_diagonal(
         _multiply(operands, problem, config, cta, first, partial)
         cta.sync()
         _finish(operands.product, config, cta, b, first, partial)
-    return tensorize_product(product, blocks.sequence(body))
+    return s_tir.Schedule(blocks.with_body(product.func, blocks.sequence(body)))
 
 
 def _multiply(

@@ -13,7 +13,6 @@ from tirsched.schedules._gemv.problem import Mma, Problem
 from tirsched.schedules._hardware import Gpu, ceil_div
 from tirsched.schedules._product.description import Product
 from tirsched.schedules._tiles import code, launch, memory
-from tirsched.schedules._tiles.tensorize import tensorize_product
 
 TILE_ROWS = 16
 LANES_PER_ROW = 4
@@ -44,7 +43,7 @@ def schedule_mma(product: Product, problem: Problem, config: Mma, gpu: Gpu) -> s
             first_row=row_tile * problem.m,
             first_column=column_tile * (config.tiles * TILE_ROWS),
         ).run()
-    return tensorize_product(product, blocks.sequence(body))
+    return s_tir.Schedule(blocks.with_body(product.func, blocks.sequence(body)))
 
 
 @dataclass

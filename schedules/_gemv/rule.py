@@ -83,6 +83,6 @@ class GEMV(Rule):
     """Products with at most eight rows, or a symbolic count."""
 
     def _match(self, func: tirx.PrimFunc, gpu: Gpu) -> list[Branch]:
-        product = match_product(func)
+        product = match_product(func).for_gpu()
         require((static(product.rows.size) or 1) <= MAX_ROWS, f"it has over {MAX_ROWS} rows")
         return gemv_branches(product, gpu, unbounded=True)

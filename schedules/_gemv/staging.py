@@ -7,7 +7,6 @@ description. Its axes are padded to whole tiles, and the padding is never loaded
 import math
 from dataclasses import dataclass
 
-import tvm_ffi
 from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr, Stmt
 
@@ -157,7 +156,7 @@ class _Builder:
                 return tirx.reinterpret(dtype, tirx.BufferLoad(words, [*at[axes], item]))
             return halves.unpack(dtype, tirx.BufferLoad(words, [*at[axes], item // 2]), item % 2)
 
-        return tvm_ffi.structural_map(operand, (ir.TensorLoad, stage))
+        return ex.rewrite(operand, ir.TensorLoad, stage)
 
     def _load_block(self, run: Run, axes: str) -> Buffer:
         at, name = _Point(self.lanes), f"load{len(self.load_blocks)}"

@@ -1,5 +1,6 @@
 """The description of a matched product."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -8,6 +9,7 @@ from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr, Stmt, Var
 
 from tirsched.schedules._expr import all_of, i64, loads, simplify, substitute
+from tirsched.schedules._math import accurate
 
 Index: TypeAlias = Expr | int
 
@@ -61,6 +63,10 @@ class Product:
     def gathers(self) -> bool:
         """Whether the weights' address is itself read from a tensor, as with experts."""
         return any(loads(load.indices) for load in loads(self.w))
+
+    def for_gpu(self) -> "Product":
+        x, w, result = map(accurate, (self.x, self.w, self.result))
+        return dataclasses.replace(self, x=x, w=w, result=result)
 
     def given(self, condition: Expr | bool) -> Expr:
         """`condition`, and that there is an output at all: an empty grid cannot be launched."""

@@ -1,13 +1,19 @@
 """PrimFunc to `Product`: inlines every stage around the one sum, and sorts its axes."""
 
 import tvm
-import tvm_ffi
 from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr, Var
 
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._product.description import Axes, Product, buffers_of
-from tirsched.schedules._product.stages import FLOATS, Stage, inlined, read_stages, require
+from tirsched.schedules._product.stages import (
+    FLOATS,
+    Stage,
+    inlined,
+    read_stages,
+    require,
+    require_plain_elements,
+)
 
 _FEW_ROWS = 8
 
@@ -42,7 +48,9 @@ def match_product(func: tirx.PrimFunc) -> Product:
     spatial = {axis: e for axis, e in summed.spatial.items() if axis in extents}
     x, w, batch, rows, columns = _sort_axes(a, b, spatial)
     by_expert = any(ex.loads(load.indices) for load in ex.loads(w))
-    require(columns.extents or by_expert or not batch.extents, "it is a batch of dot products")
+    across = ex.used([load.indices[-1:] for load in ex.loads([x, w])], batch.extents)
+    strided = across and depth.extents
+    require(columns.extents or by_expert or not strided, "it sums products down columns")
     w, exists = _clamp_gathers(w, batch)
     if exists is not None:
         result = ex.substitute(result, {total: tirx.Select(exists, total, ex.cast("float32", 0))})
@@ -83,10 +91,11 @@ def _epilogue(
             )
             renamed[at] = axis
     require(len(renamed) == len(output.spatial), "the output repeats the sum")
-    value = tvm_ffi.structural_map(
-        value,
-        (ir.TensorLoad, lambda load: declared if load.source.same_as(summed.buffer) else load),
+    value = ex.rewrite(
+        value, ir.TensorLoad, lambda load: declared if load.source.same_as(summed.buffer) else load
     )
+    indexed = ex.used([load.indices for load in ex.loads(value)], [total])
+    require(not indexed, "a tensor is indexed by the sum")
     return ex.substitute(value, renamed), tuple(ex.substitute(at, renamed) for at in output.index)
 
 
@@ -101,7 +110,7 @@ def _tidy(expr: Expr, units: dict[Var, Expr], extents: dict[Var, Expr]) -> Expr:
             load.source, [analyzer.simplify(ex.widened(at)) for at in load.indices]
         )
 
-    return tvm_ffi.structural_map(ex.substitute(expr, units), (ir.TensorLoad, tidy))
+    return ex.rewrite(ex.substitute(expr, units), ir.TensorLoad, tidy)
 
 
 def _require_plain_reads(func: tirx.PrimFunc, exprs: list[Expr], out: Buffer) -> None:
@@ -110,7 +119,7 @@ def _require_plain_reads(func: tirx.PrimFunc, exprs: list[Expr], out: Buffer) ->
     for source in (*sources, out):
         plain = not source.strides and ex.static(source.elem_offset) == 0
         require(plain and source.scope() == "global", "a tensor is strided or offset")
-        require(tvm.DataType(str(source.dtype)).lanes == 1, "a tensor holds vectors")
+        require_plain_elements(source)
     require(not ex.find(exprs, tirx.Let), "it binds variables inside an expression")
 
 
@@ -164,5 +173,6 @@ def _clamp_gathers(w: Expr, batch: Axes) -> tuple[Expr, Expr | None]:
         pairs = zip(load.indices, load.source.shape, strict=True)
         return tirx.BufferLoad(load.source, [clamp(index, size) for index, size in pairs])
 
-    clamped = tvm_ffi.structural_map(w, (ir.TensorLoad, guard))
-    return clamped, ex.all_of(in_range) if in_range else None
+    clamped = ex.rewrite(w, ir.TensorLoad, guard)
+    # Where the function selects among weights, it has its own meaning for an id out of range.
+    return clamped, ex.all_of(in_range) if in_range and not ex.find(w, tirx.Select) else None

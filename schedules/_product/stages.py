@@ -1,8 +1,9 @@
 """Reads a function as a list of stages, each of which defines one whole buffer."""
 
+import itertools
 from dataclasses import dataclass
 
-import tvm_ffi
+import tvm
 from tvm import ir, s_tir, tirx
 from tvm.tirx import Buffer, Expr, Stmt, Var
 
@@ -12,6 +13,8 @@ from tirsched.schedules._expr import (
     dtype_of,
     find,
     i64,
+    loads,
+    rewrite,
     same,
     simplify,
     static,
@@ -65,7 +68,27 @@ def read_stages(func: tirx.PrimFunc) -> list[Stage]:
     reader.visit(func.body, {}, {})
     buffers = [stage.buffer for stage in reader.stages]
     require(len(set(buffers)) == len(buffers), "a buffer is written twice")
+    for producer, consumer in itertools.combinations(reader.stages, 2):
+        _require_finished(producer, consumer)
     return reader.stages
+
+
+def _require_finished(producer: Stage, consumer: Stage) -> None:
+    """Within a loop that both share, only this turn's elements are there, and no sum along it."""
+    loops = consumer.spatial | consumer.reduce
+    shared = {axis for axis, extent in loops.items() if static(extent) != 1}
+    for load in loads(consumer.value):
+        if load.source.same_as(producer.buffer):
+            require(shared.isdisjoint(producer.reduce), "a reduction is read before it has ended")
+            for axis, at in producer.at(load.indices).items():
+                fresh = axis not in shared or simplify(at).same_as(axis)
+                require(fresh, "an element is read in another turn of the loop that writes it")
+
+
+def require_plain_elements(tensor: Buffer) -> None:
+    dtype = tvm.DataType(str(tensor.dtype))
+    require(dtype.lanes == 1, "a tensor holds vectors")
+    require(dtype.bits % 8 == 0, f"a tensor's {dtype} elements are smaller than a byte")
 
 
 def inlined(stages: list[Stage]) -> dict[Buffer, Expr]:
@@ -82,7 +105,7 @@ def inlined(stages: list[Stage]) -> dict[Buffer, Expr]:
     for position, stage in enumerate(stages):
         later = {other.buffer for other in stages[position + 1 :]}
         require(later.isdisjoint(buffers_of(stage.value)), "a buffer is read before it is written")
-        values[stage.buffer] = tvm_ffi.structural_map(stage.value, (ir.TensorLoad, inline))
+        values[stage.buffer] = rewrite(stage.value, ir.TensorLoad, inline)
         # A chain of stages that each use their input twice doubles with every one.
         require(len(find(values[stage.buffer], Expr)) <= _MOST_NODES, "its arithmetic is too long")
         if not stage.reduce:
@@ -128,6 +151,7 @@ class _Reader:
         for iterator, binding in zip(block.iter_vars, realize.iter_values, strict=True):
             values[iterator.var] = cast(dtype_of(iterator.var), substitute(binding, values))
             if iterator.iter_type == tirx.IterVar.CommReduce:
+                require(static(iterator.dom.min) == 0, "a reduction does not count from 0")
                 summed.append(simplify(widened(values[iterator.var])))
         self.owners |= dict.fromkeys(block.alloc_buffers, tuple(axes))
         if isinstance(block.body, tirx.BufferStore):

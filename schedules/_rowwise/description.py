@@ -1,10 +1,14 @@
 """The description of a function that treats each of its rows alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tvm import ir, tirx
 from tvm.tirx import Expr, Var
+
+from tirsched.schedules._expr import dtype_of
+from tirsched.schedules._math import accurate
+from tirsched.tir_kernels._arguments import HALF_DTYPES
 
 VECTOR = 8  # columns that a thread loads and stores together
 
@@ -43,3 +47,12 @@ class RowFunction:
     folds: list[Fold]
     writes: list[Write]
     reads: tuple[Read, ...] = ()
+
+    def for_gpu(self) -> "RowFunction":
+        rounded = all(dtype_of(write.value) in HALF_DTYPES for write in self.writes)
+        return replace(
+            self,
+            folds=[fold._replace(term=accurate(fold.term, rounded)) for fold in self.folds],
+            writes=[Write(*map(accurate, write)) for write in self.writes],
+            reads=tuple(Read(*map(accurate, read)) for read in self.reads),
+        )

@@ -1,6 +1,7 @@
 """PrimFunc to `RowFunction`, from its stages or from its one nest of loops."""
 
-import tvm_ffi
+import itertools
+
 from tvm import ir, s_tir, tirx
 from tvm.tirx import Buffer, Expr, Stmt, Var
 
@@ -58,8 +59,7 @@ class _Stages:
 
     def _resolved(self, value: Expr) -> Expr:
         folded = {load: self._folded(load) for load in ex.loads(value)}
-        replace = ir.TensorLoad, lambda load: folded.get(load, load)
-        return tvm_ffi.structural_map(value, replace, order="pre")
+        return ex.replace(value, ir.TensorLoad, folded)
 
     def _folded(self, load: ir.TensorLoad) -> Expr:
         stage = self.reductions.get(load.source)
@@ -111,7 +111,22 @@ class _Nest:
             values[body.loop_var], body = ex.cast(ex.dtype_of(body.loop_var), axis), body.body
         self._visit(body, _TRUE, values, {}, in_block=False)
         require(self.writes, reason)
+        self._require_one_writer()
         self.function = RowFunction(func, *_split(self.axes), [], self.writes)
+
+    def _require_one_writer(self) -> None:
+        """Threads have no order. Where an address is read from a tensor, its owner sees to that."""
+        indices = [[ex.simplify(ex.widened(at)) for at in w.target.indices] for w in self.writes]
+        for index, (axis, extent) in itertools.product(indices, self.axes.items()):
+            follows = any(not ex.used(ex.simplify(at - axis), self.axes) for at in index)
+            apart = follows or ex.static(extent) == 1 or ex.used(ex.loads(index), [axis])
+            require(apart, "several turns of a loop may write one element")
+        stores = zip((write.target.source for write in self.writes), indices, strict=True)
+        for (one, here), (other, there) in itertools.combinations(stores, 2):
+            if one.same_as(other) and not ex.same(here, there):
+                constants = zip(map(ex.static, here), map(ex.static, there), strict=True)
+                distinct = any(None not in pair and pair[0] != pair[1] for pair in constants)
+                require(distinct, "two stores may write one element")
 
     def _visit(
         self,
@@ -122,8 +137,8 @@ class _Nest:
         in_block: bool,
     ) -> None:
         def known(expr: Expr) -> Expr:
-            named = (ir.TensorLoad, lambda load: scalars.get(load.source, load))
-            return tvm_ffi.structural_map(ex.substitute(expr, values), named)
+            bound = ex.substitute(expr, values)
+            return ex.rewrite(bound, ir.TensorLoad, lambda load: scalars.get(load.source, load))
 
         values, scalars, own = dict(values), dict(scalars), set()
         for item in getattr(stmt, "seq", [stmt]):

@@ -87,7 +87,7 @@ class RowWise(Rule):
     """Functions that treat each row alone: element-wise work, norms, softmax, gathers, scatters."""
 
     def _match(self, func: tirx.PrimFunc, gpu: Gpu) -> list[Branch]:
-        function = match_rows(func)
+        function = match_rows(func).for_gpu()
         narrow = not function.folds or function.width <= _WIDEST_FOLD
         require(narrow, f"it reduces rows of over {_WIDEST_FOLD} columns")
         values = [*(f.term for f in function.folds), *(w.value for w in function.writes)]

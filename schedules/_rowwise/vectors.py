@@ -3,14 +3,12 @@
 import dataclasses
 
 import tvm
-import tvm_ffi
 from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
 from tirsched.schedules import _expr as ex
 from tirsched.schedules._blocks import index_var
-from tirsched.schedules._half_math import in_float32
-from tirsched.schedules._product.stages import FLOATS, require
+from tirsched.schedules._product.stages import FLOATS, require, require_plain_elements
 from tirsched.schedules._rowwise.description import VECTOR, Read, RowFunction, Write
 
 _TRUE = tirx.const(True, "bool")
@@ -28,8 +26,8 @@ def with_reads(function: RowFunction) -> RowFunction:
     require(read.isdisjoint(written), "it reads what it writes")
     for tensor in read | written:
         require(tensor in set(function.func.params), "it uses a buffer that is not a parameter")
-        plain = not tensor.strides and tvm.DataType(str(tensor.dtype)).lanes == 1
-        require(plain and tensor.scope() == "global", "a tensor is strided, or holds vectors")
+        require(not tensor.strides and tensor.scope() == "global", "a tensor is strided")
+        require_plain_elements(tensor)
     return dataclasses.replace(function, folds=folds, writes=writes, reads=tuple(reader.reads))
 
 
@@ -40,8 +38,8 @@ def _plain(expr: Expr) -> Expr:
             effect in _PURE and isinstance(call.ty, ir.PrimType),
             "it calls a function that has effects",
         )
-    bound = (tirx.Let, lambda let: ex.substitute(let.body, {let.var: let.value}))
-    return tvm_ffi.structural_map(in_float32(expr), [bound, (_ORDERS, _widened)])
+    expr = ex.rewrite(expr, tirx.Let, lambda let: ex.substitute(let.body, {let.var: let.value}))
+    return ex.rewrite(expr, _ORDERS, _widened)
 
 
 def _widened(order: Expr) -> Expr:
@@ -83,19 +81,10 @@ class _Reader:
 
     def _lift(self, expr: Expr, guard: Expr) -> Expr:
         """Branches become selects, since each load carries their conditions."""
-        outermost: list[Expr] = []
-
-        def collect(node: Expr) -> tvm_ffi.WalkResult | None:
-            if not isinstance(node, ir.TensorLoad) and not ex.branch_parts(node):
-                return None
-            outermost.append(node)
-            return tvm_ffi.WalkResult.SKIP
-
-        # `Declined` would lose its type on the way out of a callback.
-        tvm_ffi.structural_walk(expr, (_LIFTED, collect), order="pre")
-        lifted = {node: self._lift_node(node, guard) for node in outermost}
-        replace = _LIFTED, lambda node: lifted.get(node, node)
-        return tvm_ffi.structural_map(expr, replace, order="pre")
+        nodes = ex.outermost(
+            expr, _LIFTED, lambda node: isinstance(node, ir.TensorLoad) or ex.branch_parts(node)
+        )
+        return ex.replace(expr, _LIFTED, {node: self._lift_node(node, guard) for node in nodes})
 
     def _lift_node(self, node: Expr, guard: Expr) -> Expr:
         if isinstance(node, ir.TensorLoad):
@@ -147,5 +136,5 @@ class _Reader:
             return False
         first = index_var("vector") * VECTOR
         each = [ex.substitute(guard, {self.column: first + at}) for at in range(VECTOR)]
-        each = [ex.simplify(tvm_ffi.structural_map(one, (_ORDERS, _by_vectors))) for one in each]
+        each = [ex.simplify(ex.rewrite(one, _ORDERS, _by_vectors)) for one in each]
         return all(ex.same(one, each[0]) for one in each)

@@ -78,7 +78,8 @@ class _Roles:
             with code.when(self._overruns(chunk)):
                 thread = self.cta.thread % WARPGROUP
                 for name in shared.first:
-                    clear_rows(shared.tile(name, at.slot), self._left(chunk), thread, WARPGROUP)
+                    tile = shared.tile(name, at.slot)
+                    clear_rows(tile, self._left(chunk), tile.rows, thread, WARPGROUP)
                 publish_to_products(hopper=True)
                 launch.sync_threads(1, WARPGROUP)
             mixer.start(at.slot)

@@ -15,6 +15,7 @@ from tirsched.schedules._ssd import chunks, fused, layout, model, piped, rows, s
 from tirsched.schedules._ssd.model import Config
 from tirsched.schedules._ssd.problem import Chunks, Fused, Problem, Rows, Step
 from tirsched.schedules._tiles import code
+from tirsched.schedules._tiles.fill import emit_fill
 from tirsched.tir_kernels import chunk_scan, ssd, ssd_step
 from tirsched.tir_kernels._arguments import MAX_SIZE
 from tirsched.tir_kernels._loops import require as host_check
@@ -36,28 +37,36 @@ class ScanCase(Case[Config]):
     def fits(self, config: Config) -> bool:
         return model.fits(self.problem, config, self.gpu)
 
+    def checks(self, config: Config) -> list[tirx.Stmt]:
+        message = f"batch is too large: it makes over {MAX_SIZE} CTAs"
+        return [host_check(ex.simplify(self._ctas(config) <= MAX_SIZE), message)]
+
+    def _ctas(self, config: Config) -> tirx.Expr:
+        if isinstance(config, Fused):
+            return layout.ctas(self.scan)
+        if isinstance(config, Step):
+            return step.ctas(self.scan, config)
+        return share.ctas(self.scan, self.problem, config.cut(self.problem))
+
     def schedule(self, config: Config) -> s_tir.Schedule:
-        scan, problem, gpu = self.scan, self.problem, self.gpu
-        with code.recording() as kernel:
-            if isinstance(config, Fused):
-                ctas = layout.ctas(scan)
-                (piped if config.own_loaders else fused).emit(scan, problem, config, gpu)
-            elif isinstance(config, Rows):
-                ctas = share.ctas(scan, problem, config.cut(problem))
-                resident = model.occupancy(problem, config, gpu).ctas_per_sm
-                rows.emit(scan, problem, config, gpu, resident)
-            elif isinstance(config, Chunks):
-                ctas = share.ctas(scan, problem, config.cut(problem))
-                chunks.emit(scan, problem, config, gpu)
-            else:
-                ctas = step.ctas(scan, config)
-                step.emit(scan, config, gpu)
+        scan = self.scan
         with code.recording() as body:
-            message = f"batch is too large: it makes over {MAX_SIZE} CTAs"
-            code.emit(host_check(ex.simplify(ctas <= MAX_SIZE), message))
-            with code.on_host_if(ex.simplify(ctas > 0)):
-                code.emit(blocks.sequence(kernel))
+            if scan.zeroed:
+                emit_fill(self.gpu, {scan["out"]: 0}, scan["offsets"])
+            with code.on_host_if(ex.simplify(tirx.all(scan.batch > 0, self._ctas(config) > 0))):
+                self._emit(config)
         return s_tir.Schedule(blocks.with_body(self.func, blocks.sequence(body)))
+
+    def _emit(self, config: Config) -> None:
+        scan, problem, gpu = self.scan, self.problem, self.gpu
+        if isinstance(config, Fused):
+            (piped if config.own_loaders else fused).emit(scan, problem, config, gpu)
+        elif isinstance(config, Rows):
+            rows.emit(scan, problem, config, gpu, model.occupancy(problem, config, gpu).ctas_per_sm)
+        elif isinstance(config, Chunks):
+            chunks.emit(scan, problem, config, gpu)
+        else:
+            step.emit(scan, config, gpu)
 
     def explain(self, config: Config) -> dict[str, str]:
         form = "Hopper: cp.async and wgmma" if self.gpu.hopper else "Ampere: cp.async and mma.sync"
@@ -76,6 +85,8 @@ class ScanCase(Case[Config]):
 
 class Mamba2(Rule):
     """`tir_kernels.ssd`, `chunk_scan` and `ssd_step`."""
+
+    only_rule_for = ("ssd", "chunk_scan", "ssd_step")
 
     def _match(self, func: tirx.PrimFunc, gpu: Gpu) -> list[Branch]:
         for kernel in (ssd, chunk_scan, ssd_step):
@@ -96,7 +107,7 @@ class Mamba2(Rule):
             scan.chunk if kernel is chunk_scan else 0,
             "z" in scan,
         )
-        return [Branch(ex.simplify(scan.batch > 0), ScanCase(func, scan, problem, gpu))]
+        return [Branch(ex.all_of([]), ScanCase(func, scan, problem, gpu))]
 
 
 def _over(scan: Scan, func: tirx.PrimFunc) -> Scan:

@@ -68,10 +68,10 @@ class SharedTile:
         return Cursor(self, code.variable("cursor", offset + (byte % self.swizzle ^ permutation)))
 
 
-def clear_rows(tile: SharedTile, first: Expr, thread: Expr, threads: int) -> None:
-    """Zeroes the rows from `first` on. The swizzle keeps a row's pieces together."""
+def clear_rows(tile: SharedTile, first: Value, end: Value, thread: Expr, threads: int) -> None:
+    """Zeroes the rows from `first` up to `end`. The swizzle keeps a row's pieces together."""
     byte = code.variable("byte", first * tile.swizzle + thread * 16)
-    with code.repeat_while(byte < tile.rows * tile.swizzle):
+    with code.repeat_while(byte < end * tile.swizzle):
         for panel in range(tile.panels):
             memory.store_shared(tile.base + byte + panel * tile.panel_bytes, [u32(0)] * 4)
         code.assign(byte, byte + threads * 16)

@@ -8,7 +8,7 @@ import operator
 import numpy as np
 import tvm
 
-from emulator import ptx
+from emulator import functions, ptx
 from emulator.machine import (
     LANES,
     PEER_STRIDE,
@@ -23,11 +23,10 @@ from emulator.machine import (
 
 
 def _truncated(a, b):
-    return (
-        a / b
-        if np.asarray(a).dtype.kind not in "iu"
-        else np.sign(a) * np.sign(b) * (abs(a) // abs(b))
-    )
+    dtype = np.asarray(a).dtype
+    if dtype.kind in "iu":
+        return np.sign(a) * np.sign(b) * (abs(a) // abs(b))
+    return functions.divide(a, b).astype(dtype) if dtype == np.float32 else a / b
 
 
 def _floored(a, b):
@@ -43,16 +42,14 @@ _BINARY = {
     "BitwiseOr": operator.or_, "BitwiseXor": operator.xor, "LShift": operator.lshift,
     "RShift": operator.rshift,
 }  # fmt: skip
-_FUNCTIONS = {
-    "exp": np.exp, "exp2": np.exp2, "log": np.log, "log2": np.log2, "log1p": np.log1p,
-    "tanh": np.tanh, "sigmoid": lambda x: 1 / (1 + np.exp(-x)), "fabs": np.abs,
-    "likely": lambda x: x, "rsqrt": lambda x: x**-0.5, "cos": np.cos, "sin": np.sin,
-    "pow": np.power,
-}  # fmt: skip
 
 
 def _dtype(node):
     return np.dtype(str(node.ty.dtype))
+
+
+def _in_float64(function, arguments, dtype):
+    return lambda warp: function(*(a(warp).astype(np.float64) for a in arguments)).astype(dtype)
 
 
 def _masked(warp, mask, work):
@@ -130,16 +127,18 @@ class Compiler:
             return lambda warp: Pointer(
                 warp.values[key], each_lane(index(warp)).astype(np.int64) * size
             )
-        if name in ("func_call", "tvm_stack_alloca"):
+        if name in ("func_call", "call_pure_extern", "call_extern"):
+            return self._by_name(node)
+        if name == "tvm_stack_alloca":
             return lambda warp: {}
+        if name == "isnullptr":
+            return lambda warp: np.False_
         if name == "elect_sync":
             return lambda warp: (LANES == 0).astype(np.uint32)
         arguments = [self.expression(argument) for argument in node.args]
         first = arguments[0]
         if name in ("address_of", "buffer_data") or isinstance(node.ty, tvm.ir.PointerType):
             return first
-        if name == "call_pure_extern":  # only ever for a tensor's address
-            return lambda warp: np.int64(arguments[1](warp).data.ctypes.data)
         if name == "reinterpret":
             wanted = _dtype(node)
             return lambda warp: np.asarray(first(warp)).view(wanted)
@@ -162,8 +161,24 @@ class Compiler:
                 return np.where(taken, *sides)
 
             return branch
-        function, dtype = _FUNCTIONS[name], _dtype(node)
-        return lambda warp: function(*(a(warp).astype(np.float64) for a in arguments)).astype(dtype)
+        return _in_float64(functions.BUILT_IN[name], arguments, _dtype(node))
+
+    def _by_name(self, node):
+        name = str(node.args[0].value)
+        arguments = [self.expression(a) for a in node.args if not isinstance(a, tvm.ir.StringImm)]
+        if name in ("release_shared", "pin"):
+            return lambda warp: None
+        if name == "labs":  # only ever for a tensor's address
+            return lambda warp: np.int64(arguments[0](warp).data.ctypes.data)
+        if name == "tirsched_allocate":
+            return lambda warp: Memory(np.full(arguments[0](warp), POISON, np.uint8))
+        if name == "tirsched_free":
+            return lambda warp: arguments[0](warp).data.fill(POISON)
+        return _in_float64(functions.BY_NAME[name], arguments, _dtype(node))
+
+    def _Let(self, node):
+        bind, body = self._Bind(node), self.expression(node.body)
+        return lambda warp: bind(warp) or body(warp)
 
     def _Evaluate(self, node):
         call = node.value
@@ -172,7 +187,7 @@ class Compiler:
             return lambda warp: ptx.Instruction(warp, name, []).bar_sync()
         if not name.startswith("tirx.ptx."):
             value = self.expression(call)
-            return lambda warp: value(warp) and None
+            return lambda warp: (value(warp), None)[1]
         *words, marker = [str(a.value) for a in call.args if isinstance(a, tvm.ir.StringImm)]
         nodes = [a for a in call.args if not isinstance(a, tvm.ir.StringImm)]
         guard = self.expression(nodes.pop()) if "pred" in marker.split(",") else None

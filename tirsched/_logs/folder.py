@@ -1,9 +1,12 @@
 """A log folder's files, and its manifest."""
 
+import codecs
 import json
 import os
 from pathlib import Path
 from typing import Any
+
+from tirsched import tuning_logs
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -15,7 +18,7 @@ PathLike = str | os.PathLike[str]
 
 
 def shipped_folders() -> list[Path]:
-    root = Path(__file__).parents[1] / "tuning_logs"
+    root = Path(tuning_logs.__file__).parent
     return sorted(manifest.parent for manifest in root.glob(f"*/{MANIFEST}"))
 
 
@@ -38,5 +41,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 def numbered_lines(path: Path) -> list[tuple[int, bytes]]:
     """The lines that are not blank. They stay bytes, so that damage to one spares the others."""
-    lines = path.read_bytes().splitlines() if path.exists() else []
+    data = path.read_bytes() if path.exists() else b""
+    # A crash can leave zeros at the start, which are damage and no encoding.
+    encoding = json.detect_encoding(data.lstrip(b"\0"))
+    if not encoding.startswith("utf-8"):
+        raise ValueError(f"{path} must be saved as UTF-8, and is {encoding[:6].upper()}")
+    lines = data.removeprefix(codecs.BOM_UTF8).splitlines()
     return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]

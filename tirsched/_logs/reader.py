@@ -106,6 +106,8 @@ def lookup_in(logs: PathLike | None) -> Lookup:
     if logs is not None:
         if not (Path(logs) / RECORDS).is_file():
             raise FileNotFoundError(f"logs: {logs} is not a tuning-log folder: it has no {RECORDS}")
+        if not numbered_lines(Path(logs) / RECORDS):
+            raise ValueError(f"logs: {Path(logs) / RECORDS} is empty: it has no record")
         _report_damaged_workloads(Path(logs) / WORKLOADS)
         indexes = [_UserIndex(Path(logs), str(Path(logs) / RECORDS)), *indexes]
 

@@ -4,18 +4,17 @@ from typing import Any
 
 import tvm
 from tvm import s_tir, te, tirx
-from tvm.s_tir import dlight
 from tvm.script import tirx as T
 
 from tirsched._measure.subject import Call
-from tirsched.schedules._stock import stock_rules
+from tirsched.schedules._stock import stock_schedule
 
 
 def stock_build(func: tirx.PrimFunc) -> Call:
     target = tvm.target.Target.from_device(tvm.cuda())
-    with target:
-        mod = dlight.ApplyDefaultSchedule(*stock_rules())(tvm.IRModule({"main": func}))
-    return tvm.compile(mod, target).mod["main"]
+    name, sch = stock_schedule(func, target)
+    assert sch is not None, f"stock Dlight {name}"
+    return tvm.compile(sch.mod, target).mod["main"]
 
 
 def half_sum_gemv(arguments: dict[str, Any]) -> tirx.PrimFunc:

@@ -102,7 +102,7 @@ def _request(
     arguments |= {name: _axes(name, given[name], heads) for name in ("mask", "bias")}
     causal = given["causal"] and given["align"]
     arguments |= dict(heads=heads, kv_heads=kv_heads, dim=dim, dtype=q.dtype)
-    arguments |= dict(causal=causal, packed=packed)
+    arguments |= dict(causal=causal, packed=packed and "zeros")
     if packed:
         lengths, workspace = dict.fromkeys(("batch", "q_len", "kv_len")), fixed_words(dim)
     else:

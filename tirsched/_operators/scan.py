@@ -31,7 +31,7 @@ def ssd(
     """The scan of `x[B,L,H,P]`. Without B and C, `x` holds all: give `dim` and `state_size`."""
     given = dict(locals())
     *row, heads = shape_of("dt", dt, 2 if offsets else 3)
-    arguments = _common(given, row, heads, A.dtype) | _steps(given) | _sequences(given)
+    arguments = _common(given, row, heads) | _steps(given) | _sequences(given)
     state_dtype = initial_states.dtype if initial_states else "float32"
     arguments |= dict(chunk=_INNER_CHUNK, state_dtype=state_dtype, final_states=final_states)
     arguments["initial_states"] = initial_states is not None
@@ -60,7 +60,7 @@ def ssd_step(
     """One token `x[B,H,P]`, which changes `state[B,H,P,N]`. Without B and C, `x` holds all."""
     given = dict(locals())
     batch, heads, given["dim"], given["state_size"] = shape_of("state", state, 4)
-    arguments = _common(given, [batch], heads, A.dtype) | _steps(given)
+    arguments = _common(given, [batch], heads) | _steps(given)
     arguments["state_dtype"] = state.dtype
     inputs = _named(given, "state x dt A B C D z dt_bias")
     out = Tensor(state.shape[:-1], x.dtype)
@@ -84,13 +84,13 @@ def chunk_scan(
     """The scan's last stage, with the inputs of mamba-ssm's `_chunk_scan_fwd`."""
     given = dict(locals())
     *row, heads, _ = shape_of("x", x, 3 if offsets else 4)
-    arguments = _common(given, row, heads, D.dtype if D else "float32") | _sequences(given)
+    arguments = _common(given, row, heads) | _sequences(given)
     arguments |= dict(chunk=shape_of("CB", CB, 5)[-1], cb_dtype=CB.dtype, state_layout=state_layout)
     inputs = _named(given, "CB x dt a C states D z lengths offsets")
     return Request("chunk_scan", arguments, _lengths(row), inputs, [x])
 
 
-def _common(given: dict[str, Any], row: list[Any], heads: Any, weight_dtype: str) -> dict[str, Any]:
+def _common(given: dict[str, Any], row: list[Any], heads: Any) -> dict[str, Any]:
     x, z, skip, together = given["x"], given["z"], given["D"], given["C"] is None
     if "B" in given and (given["B"] is None) != together:
         raise ValueError("B and C must both be given, or neither")
@@ -106,7 +106,7 @@ def _common(given: dict[str, Any], row: list[Any], heads: Any, weight_dtype: str
         groups=groups,
         state=state,
         dtype=x.dtype,
-        weight_dtype=weight_dtype,
+        weight_dtype=_weight_types(given),
         d=skip and ("head", "full")[len(shape_of("D", skip, 1, 2)) - 1],
         z=z is not None,
         z_row=z.shape[-1] if z and len(z.shape) == len(row) + 1 else None,
@@ -114,13 +114,20 @@ def _common(given: dict[str, Any], row: list[Any], heads: Any, weight_dtype: str
     )
 
 
+def _weight_types(given: dict[str, Any]) -> str | tuple[str, ...]:
+    types = [tensor and tensor.dtype for tensor in map(given.get, ("A", "D", "dt_bias"))]
+    first = next(filter(None, types), "float32")
+    return first if set(types) <= {first, None} else tuple(dtype or first for dtype in types)
+
+
 def _steps(given: dict[str, Any]) -> dict[str, Any]:
     limit = {} if given["dt_limit"] is None else {"dt_limit": tuple(given["dt_limit"])}
     return {"dt_bias": given["dt_bias"] is not None, "softplus": given["softplus"], **limit}
 
 
-def _sequences(given: dict[str, Any]) -> dict[str, bool]:
-    return {"lengths": given["lengths"] is not None, "packed": given["offsets"] is not None}
+def _sequences(given: dict[str, Any]) -> dict[str, Any]:
+    packed = given["offsets"] is not None and "zeros"
+    return {"lengths": given["lengths"] is not None, "packed": packed}
 
 
 def _lengths(row: list[Any]) -> dict[str, Any]:

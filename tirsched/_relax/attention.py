@@ -9,7 +9,7 @@ from tvm import relax, te, tirx
 from tvm.relax import Expr, op
 
 from tirsched._operators.attention import attention
-from tirsched._relax.calls import described, emit
+from tirsched._relax.calls import described, emit, kernels_can_run
 from tirsched.schedules._hardware import round_up
 from tirsched.tir_kernels._arguments import HALF_DTYPES, one_of
 from tirsched.tir_kernels._attention import MAX_DIM
@@ -37,7 +37,7 @@ def _packed(builder: relax.BlockBuilder, call: relax.Call) -> Expr:
     if not _has_kernel(q, k, v, None, options["scale"]):
         raise ValueError(
             f"attention_var_len needs float16 or bfloat16, heads of at most {MAX_DIM},"
-            " and a scale above 0"
+            " a scale above 0, and sm_80 or newer"
         )
     q, k, v = (builder.emit(op.squeeze(tensor, 0)) for tensor in (q, k, v))
     for name, offsets in (("q_offsets", q_offsets), ("kv_offsets", kv_offsets)):
@@ -68,7 +68,8 @@ def _has_kernel(q: Expr, k: Expr, v: Expr, bias: Expr | None, scale: float | Non
     tensors = [described("attention's input", tensor) for tensor in (q, k, v)]
     dtypes = {str(tensor.ty.dtype) for tensor in (q, k, v, bias) if tensor is not None}
     return (
-        len(dtypes) == 1
+        kernels_can_run()
+        and len(dtypes) == 1
         and dtypes <= set(HALF_DTYPES)
         and all(isinstance(size, int) for tensor in tensors for size in tensor.shape[-2:])
         and all(tensor.shape[-1] <= MAX_DIM for tensor in tensors)

@@ -6,15 +6,18 @@ import tvm
 from tvm import ir, relax, tirx
 from tvm.relax.frontend.nn.llm.kv_cache import RopeMode
 
-from tirsched._relax.calls import private
+from tirsched._relax.calls import kernels_can_run, private
+from tirsched.schedules._blocks import sequence, with_body
 from tirsched.schedules._expr import static
 from tirsched.schedules._product.stages import Declined, require
+from tirsched.schedules._tiles import code
 from tirsched.tir_kernels._cache import cache_attention
 
 LEFT = "tirsched.left"  # a stock function's attribute: why it was not replaced
+_STOCK = "tirsched.stock"  # our function's attribute: the stock one that takes what it does not
 _CREATE = "vm.builtin.paged_attention_kv_cache_create"
 # Places among the arguments of the call, of which the builtin's name is the first.
-_DISAGGREGATED, _ROPE_MODE = 8, 9
+_LIMITS, _DISAGGREGATED, _ROPE_MODE = 1, 8, 9
 _ROLES = {16: "ragged", 17: "prefill", 18: "decode"}
 _STOCK_NAMES = ("batch_prefill_ragged_kv", "batch_prefill_paged_kv", "batch_decode_paged_kv")
 
@@ -29,13 +32,44 @@ def replace_cache_attention() -> tvm.transform.Pass:
                         users.setdefault((field, role), []).append(call)
         mod = mod.clone()
         for (name, role), calls in users.items():
+            stock = mod[name]
             try:
-                mod[name] = _replacement(mod[name], role, calls)
+                mod[name] = _replacement(stock, role, calls)
             except (Declined, ValueError) as reason:
-                mod[name] = mod[name].with_attr(LEFT, str(reason))
+                mod[name] = stock.with_attr(LEFT, str(reason))
+                continue
+            if any(map(_may_rotate_inside, calls)):
+                symbol, why = f"{name.name_hint}_rotating", "it serves a cache that slides"
+                mod[symbol] = stock.with_attr({"global_symbol": symbol, LEFT: why})
+                mod[name] = mod[name].with_attr(_STOCK, symbol)
         return mod
 
     return tvm.transform.module_pass(run, opt_level=0, name="tirsched.replace_cache_attention")
+
+
+def _may_rotate_inside(call: relax.Call) -> bool:
+    """A cache that supports a sliding window does, and that may be known only at run time."""
+    limits = getattr(call.args[_LIMITS], "values", None)
+    never_slides = limits is not None and static(limits[-1]) == 0
+    return not never_slides and static(call.args[_ROPE_MODE]) != RopeMode.NONE
+
+
+def defer_to_stock_attention() -> tvm.transform.Pass:
+    """Our functions hand a call that rotates its keys to the stock ones. It follows scheduling."""
+
+    def deferring(func: tirx.PrimFunc, mod: tvm.IRModule, ctx: object) -> tirx.PrimFunc:
+        if _STOCK not in func.attrs:
+            return func
+        rotary_mode, root = func.params[-4], func.body.block
+        call = tirx.Evaluate(tirx.call_cpacked(str(func.attrs[_STOCK]), *func.params))
+        with code.recording() as statements:
+            with code.on_host_if(rotary_mode > 0):
+                code.emit(call)
+            with code.on_host_if(rotary_mode < 1):
+                code.emit(root.body)
+        return with_body(func, sequence(statements), root.alloc_buffers)
+
+    return tirx.transform.prim_func_pass(deferring, opt_level=0, name="tirsched.defer_to_stock")
 
 
 def _creations(mod: tvm.IRModule) -> list[relax.Call]:
@@ -54,6 +88,7 @@ def _creations(mod: tvm.IRModule) -> list[relax.Call]:
 
 def _replacement(stock: tirx.PrimFunc, role: str, calls: list[relax.Call]) -> tirx.PrimFunc:
     symbol = str(stock.attrs.get("global_symbol", ""))
+    require(kernels_can_run(), "tirsched's kernels need sm_80 or newer")
     require(symbol.removesuffix("_cpu") in _STOCK_NAMES, "it is not one of TVM's own")
     for call in calls:
         rotated_first = static(call.args[_ROPE_MODE]) in (RopeMode.NONE, RopeMode.NORMAL)

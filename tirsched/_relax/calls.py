@@ -8,8 +8,10 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 from tvm.relax.frontend import nn
+from tvm.target import Target
 
 from tirsched._operators.request import CHANGED, Request, Tensor, kernel_function, request_of
+from tirsched.schedules._hardware import gpu_for
 from tirsched.tir_kernels._arguments import IDENTITY
 
 _OPAQUE = 8  # an op pattern that FuseOps leaves alone
@@ -23,6 +25,12 @@ def described(name: str, value: relax.Expr) -> Tensor:
     return Tensor(
         tuple(int(e) if isinstance(e, tirx.IntImm) else e for e in extents), str(value.ty.dtype)
     )
+
+
+def kernels_can_run() -> bool:
+    """On the current target. Without one, the module may still go to any."""
+    target = Target.current(allow_none=True)
+    return target is None or target.kind.name != "cuda" or gpu_for(target) is not None
 
 
 def private(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -68,6 +68,13 @@ def _on_gpu(index: int, run: Callable[[Inputs], Results], inputs: Inputs) -> Res
         return run(inputs)
 
 
+def _marking(place: int, run: Callable[[Inputs], Results], inputs: Inputs) -> Results:
+    """Autograd learns from a tensor's version that a value which it saved has changed."""
+    results = run(inputs)
+    torch.autograd.graph.increment_version(inputs[place])
+    return results
+
+
 def described(value: Any) -> Any:
     if isinstance(value, torch.Tensor | _Layout):
         return Tensor(tuple(value.shape), str(value.dtype).removeprefix("torch."))
@@ -86,8 +93,12 @@ def _allocator(output: Tensor, device: torch.device) -> Allocator:
     """The one that torch.compile's code calls. It takes a third of the time of `empty`."""
     empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
     shape = tuple(output.shape)
-    strides = tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
-    return functools.partial(empty, shape, strides, getattr(torch, output.dtype))
+    return functools.partial(empty, shape, compact_strides(shape), getattr(torch, output.dtype))
+
+
+def compact_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """As TVM demands them. PyTorch's differ for an empty tensor, where it counts 0 as 1."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class Eager:
@@ -140,6 +151,8 @@ class Eager:
     def _made_fit(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.requires_grad and torch.is_grad_enabled():
             refuse_gradient(name)
+        if not tensor.numel():
+            return tensor.new_empty_strided(tensor.shape, compact_strides(tensor.shape))
         if tensor.is_contiguous() and not tensor.data_ptr() % _ALIGNMENT:
             return tensor.detach() if tensor.requires_grad else tensor
         if name == self._changed:
@@ -169,6 +182,8 @@ class Eager:
             [_allocator(output, device) for output in request.outputs],
             functools.partial(self._workspaces, size, device, index) if size else None,
         )
+        if self._changed:
+            run = functools.partial(_marking, list(request.given).index(self._changed), run)
         if not only_device:
             run = functools.partial(_on_gpu, index, run)
         inputs = itemgetter(*map(self._names.index, request.given))

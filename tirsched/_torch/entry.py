@@ -19,7 +19,7 @@ def make(known, checked, is_tracing, traced):
         if is_tracing():
             return traced(values)
         try:
-            key = {key},
+            key = type({first}), {first}.is_meta, {key}
             run = known(key)
         except (AttributeError, TypeError):  # no tensor, or a setting without a hash
             key = run = None
@@ -35,11 +35,15 @@ def entry_point(
     is_tracing: Callable[[], bool] = lambda: False,
     traced: Handler | None = None,
 ) -> Callable[..., Any]:
-    """A call's key holds its settings, which tensors it has, and the shapes that size the rest."""
+    """A call's key holds its settings, which tensors it has, and the shapes that size the rest.
+
+    It also tells real tensors from fake and meta ones, which must never reach a kernel.
+    """
     name, parameters = operator.__name__, inspect.signature(operator).parameters.values()
     sizing = SIZED_BY.get(name) or [p.name for p in parameters]
     source = _SOURCE.format(
         name=name,
+        first=next(iter(parameters)).name,
         signature=inspect.Signature([p.replace(annotation=p.empty) for p in parameters]),
         values=", ".join(map(_value, parameters)),
         key=", ".join(filter(None, (_mark(p, p.name in sizing) for p in parameters))),

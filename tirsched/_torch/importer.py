@@ -1,205 +1,229 @@
-"""A `torch.export` program as a Relax module. TVM's importer does all but what it gets wrong."""
+"""A `torch.export` program as a Relax module. An operator keeps its meaning, or is refused."""
 
-import contextlib
-import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
-import sympy
 import torch
 import tvm
 import tvm_ffi
 from torch import fx
-from tvm import relax, te, tirx
-from tvm.ir import Op
+from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgument
+from torch.utils._sympy.numbers import int_oo
+from tvm import relax
 from tvm.relax import op
-from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
-from tirsched._relax.attention import attend
 from tirsched._relax.calls import emit
+from tirsched._torch.aten import CONVERTERS
+from tirsched._torch.aten.call import Call, dtype_name, is_tensor, shape_of, type_of
+from tirsched._torch.aten.decompositions import decompositions
+from tirsched._torch.aten.elements import is_empty, is_float
+from tirsched._torch.aten.sizes import SYMBOLIC, Sizes
 from tirsched._torch.operator import NAMESPACE, OPERATORS
 
-_aten = torch.ops.aten
-_KEPT_WHOLE = (_aten.scaled_dot_product_attention.default, _aten.linear.default)
-_SWAP_HEADS = [0, 2, 1, 3]
-_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "FloorDiv": operator.floordiv,
-    "Min": tirx.min,
-    "Max": tirx.max,
-}
+# What export has already checked, or assumes of sizes.
+_NO_EFFECT = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range")
+_DTYPES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64"
+_DTYPES += " float8_e4m3fn float16 bfloat16 float32 float64"
 
 
 def import_program(program: torch.export.ExportedProgram, params_as_input: bool) -> tvm.IRModule:
     if not isinstance(program, torch.export.ExportedProgram):
         raise ValueError(f"program must be what torch.export.export returns, got {type(program)}")
-    table = torch.export.default_decompositions()
-    for kept in _KEPT_WHOLE:
-        del table[kept]
-    program = program.run_decompositions(table)
+    try:
+        program = program.run_decompositions(decompositions())
+    except (RuntimeError, AssertionError) as error:  # PyTorch's message names the operator
+        raise ValueError(f"program cannot be imported, as PyTorch fails on it: {error}") from error
     for spec in program.graph_signature.output_specs:
         if spec.kind.name.endswith("MUTATION"):
             raise ValueError(
                 f"program must not change its inputs or buffers, as it does {spec.target}"
             )
-    return _Importer().from_exported_program(program, params_as_input, True, False, None)
+    graphs = [m.graph for m in program.graph_module.modules() if isinstance(m, fx.GraphModule)]
+    for graph in graphs:
+        for node in [node for node in graph.nodes if _name(node).startswith(_NO_EFFECT)]:
+            graph.erase_node(node)
+        graph.eliminate_dead_code()
+    calls = [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
+    if missing := sorted({_name(node) for node in calls if not _is_known(node)}):
+        raise ValueError(f"program uses operators that TVM cannot import: {', '.join(missing)}")
+    pure = not any(_name(node).startswith("_assert_async") for node in calls)
+    return _Importer().module(program, params_as_input, pure)
 
 
-def _dtype_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
+def _name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
 
 
-class _Importer(ExportedProgramImporter):
-    def create_convert_map(self) -> dict[str, Callable[[fx.Node], Any]]:
-        converters = super().create_convert_map() | {
-            "linear.default": self._whole_linear,
-            "cumsum.default": self._wide_cumsum,
-            "slice.Tensor": self._shaped_slice,
-            "addmm.default": self._whole_addmm,
-            "scaled_dot_product_attention.default": self._whole_attention,
+def _is_known(node: fx.Node) -> bool:
+    namespace, name = getattr(node.target, "namespace", None), _name(node)
+    return (
+        node.target in (operator.getitem, torch.ops.higher_order.cond)
+        or isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
+        or name.startswith("_assert_async")
+        or namespace == NAMESPACE
+        or (namespace in ("aten", "prims") and name in CONVERTERS)
+    )
+
+
+def _require_plain(name: str, tensor: torch.Tensor) -> None:
+    if dtype_name(tensor.dtype) not in _DTYPES.split() or tensor.layout != torch.strided:
+        raise ValueError(f"{name} must be dense, and one of {_DTYPES}; got {tensor.dtype}")
+
+
+def _shared(tensor: torch.Tensor) -> tvm.runtime.Tensor:
+    """Without a copy, if it is contiguous and as well aligned as TVM assumes."""
+    tensor = tensor.detach().contiguous()
+    return tvm.runtime.from_dlpack(tensor.clone() if tensor.data_ptr() % 64 else tensor)
+
+
+class _Importer:
+    def __init__(self) -> None:
+        self.builder, self.sizes = relax.BlockBuilder(), Sizes()
+
+    def module(
+        self, program: torch.export.ExportedProgram, params_as_input: bool, pure: bool
+    ) -> tvm.IRModule:
+        nodes, stored = program.graph.find_nodes(op="placeholder"), program.state_dict
+        specs = dict(zip(nodes, program.graph_signature.input_specs, strict=True))
+        inputs, weights, values = [], {}, {}
+        # Plain symbols are read from the inputs before the sizes that derive from them.
+        for size in (s for node in nodes for s in getattr(node.meta.get("val"), "shape", ())):
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                self.sizes.declare(size)
+        for node, spec in specs.items():
+            if isinstance(spec.arg, ConstantArgument):
+                values[node] = spec.arg.value
+                continue
+            if not isinstance(spec.arg, TensorArgument):
+                raise ValueError(f"the input {node.name} must be a tensor or a constant")
+            _require_plain(node.name, node.meta["val"])
+            if spec.kind == InputKind.USER_INPUT:
+                inputs.append(values.setdefault(node, self._parameter(node)))
+            elif spec.kind == InputKind.PARAMETER and params_as_input:
+                weights[values.setdefault(node, self._parameter(node))] = stored[spec.target]
+            else:
+                data = (
+                    stored[spec.target] if spec.target in stored else program.constants[spec.target]
+                )
+                values[node] = (
+                    relax.const(_shared(data.cpu())) if data.numel() else self._empty(data)
+                )
+        attributes = _bounds(program)
+        if params_as_input:
+            attributes |= {"num_input": len(inputs), "params": [*map(_shared, weights.values())]}
+        with self.builder.function("main", [*inputs, *weights], attributes, pure):
+            results = self._run(program.graph_module, values)
+            self.builder.emit_func_output(results[0] if len(results) == 1 else results)
+        passes = relax.transform.ConvertToDataflow(1), relax.transform.DeadCodeElimination()
+        return tvm.transform.Sequential(list(passes))(self.builder.get())
+
+    def _parameter(self, node: fx.Node) -> relax.Var:
+        tensor = node.meta["val"]
+        shape = [self.sizes.declare(size) for size in tensor.shape]
+        return relax.Var(node.name, relax.TensorType(shape, dtype_name(tensor.dtype)))
+
+    def _run(self, module: fx.GraphModule, values: dict[fx.Node, Any]) -> list[relax.Expr]:
+        """`values` holds the inputs. Returns the outputs."""
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                values[node] = getattr(module, node.target)
+            elif node.op == "call_function":
+                arguments, options = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                try:
+                    values[node] = self._convert(node, arguments, options)
+                except (ValueError, TypeError, RuntimeError) as error:
+                    message = f"program's {_name(node)} ({node.name}) cannot be imported: {error}"
+                    raise ValueError(message) from error
+        results: Any = fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
+        return [
+            r if is_tensor(r) else op.null_value() if r is None else relax.prim_value(r)
+            for r in results
+        ]
+
+    def _convert(self, node: Any, arguments: Any, options: Any) -> Any:
+        call, name, value = Call(self.builder, self.sizes, node), _name(node), node.meta.get("val")
+        if name.startswith("_assert_async"):
+            holds = call.reshape(call.cast(arguments[0], "bool"), [])
+            message = arguments[1] if len(arguments) > 1 else "an assertion failed"
+            return call.emit(op.assert_op(holds, [tvm.ir.StringImm(message)], "{}"))
+        if isinstance(value, (*SYMBOLIC, int, float)):
+            return self._number(call, value, arguments)
+        if node.target is operator.getitem:
+            return arguments[0][arguments[1]]
+        if node.target is torch.ops.higher_order.cond:
+            return self._cond(call, *arguments)
+        given = {
+            formal.name: arguments[at]
+            if at < len(arguments)
+            else options.get(formal.name, formal.default_value)
+            for at, formal in enumerate(node.target._schema.arguments)
         }
-        return {
-            name: functools.partial(self._typed, convert) for name, convert in converters.items()
-        }
+        if node.target.namespace == NAMESPACE:
+            return emit(self.builder, OPERATORS[name.partition(".")[0]], **given)
+        for tensor in call.results:
+            _require_plain("its result", tensor)
+        if all(is_empty(tensor.shape) for tensor in call.results):
+            results = [call.emit(self._empty(tensor)) for tensor in call.results]
+        else:
+            made = CONVERTERS[name](call, *given.values())
+            results = [
+                *map(self._checked, made if isinstance(made, list) else [made], call.results)
+            ]
+        return results if isinstance(value, list | tuple) else results[0]
 
-    def _check_unsupported_func_type(self, nodes: list[fx.Node]) -> None:
-        targets: set[Any] = {node.target for node in nodes if node.op == "call_function"}
-        for target in targets:
-            if getattr(target, "namespace", None) == NAMESPACE:
-                self.convert_map[target.__name__] = self._own_operator
-        if missing := sorted({target.__name__ for target in targets} - self.convert_map.keys()):
-            raise ValueError(f"program uses operators that TVM cannot import: {', '.join(missing)}")
+    def _empty(self, tensor: torch.Tensor) -> relax.Expr:
+        """A kernel with nothing to do cannot be launched, and an empty constant does not load."""
+        shape = relax.ShapeExpr([*map(self.sizes.declare, tensor.shape)])
+        return op.builtin.alloc_tensor(shape, dtype_name(tensor.dtype), 0)
 
-    @staticmethod
-    def _convert_data_type(input_type: Any, env: Any = None) -> str:
-        if _dtype_name(input_type) == "float8_e4m3fn":
-            return "float8_e4m3fn"
-        return ExportedProgramImporter._convert_data_type(input_type, env)
-
-    def _typed(self, convert: Callable[[fx.Node], Any], node: fx.Node) -> Any:
-        """Gives each result PyTorch's type and shape.
-
-        TVM leaves products in float32, and loses symbolic shapes after a slice.
-        """
-        result, expected = convert(node), node.meta.get("val")
-        if not isinstance(getattr(result, "ty", None), relax.TensorType) or not isinstance(
-            expected, torch.Tensor
-        ):
+    def _checked(self, result: relax.Expr, expected: torch.Tensor) -> relax.Expr:
+        """PyTorch knows more about symbolic sizes than TVM infers, so its form of them is taken."""
+        shape = [self.sizes.declare(size) for size in expected.shape]
+        wanted = relax.TensorType(shape, dtype_name(expected.dtype))
+        if tvm_ffi.structural_equal(wanted, result.ty):
             return result
-        dtype = _dtype_name(expected.dtype)
-        if str(result.ty.dtype) != dtype:
-            result = self.block_builder.emit(op.astype(result, dtype))
-        known = getattr(result.ty.shape, "values", None)
-        if known is not None and all(isinstance(e, tirx.IntImm | tirx.Var) for e in known):
-            return result
-        with contextlib.suppress(KeyError):  # a size that depends on data
-            shape = [self._extent(sympy.sympify(size)) for size in expected.shape]
-            if known is None or not tvm_ffi.structural_equal(
-                relax.ShapeExpr(shape), result.ty.shape
-            ):
-                return self.block_builder.match_cast(result, relax.TensorType(shape, dtype))
-        return result
-
-    def _extent(self, size: sympy.Expr) -> Any:
-        if size.is_Integer:
-            return tirx.const(int(size), "int64")
-        if size.is_Symbol:
-            return self._sizes[size]
-        whole = functools.reduce(_ARITHMETIC[type(size).__name__], map(self._extent, size.args))
-        return tvm.sym.Analyzer().simplify(whole)
-
-    @functools.cached_property
-    def _sizes(self) -> dict[sympy.Expr, tirx.Expr]:
-        return {
-            sympy.sympify(size): extent
-            for node, value in self.env.items()
-            if node.op == "placeholder" and isinstance(node.meta.get("val"), torch.Tensor)
-            for size, extent in zip(node.meta["val"].shape, value.ty.shape.values, strict=True)
-        }
-
-    def _shaped_slice(self, node: fx.Node) -> relax.Expr:
-        """TVM works out a symbolic slice's length in a form that its own passes then reject."""
-        given, expected = self._arguments(node), node.meta["val"]
-        axis, start = given["dim"] % expected.ndim, node.args[2] if len(node.args) > 2 else None
-        start = start.meta["val"] if isinstance(start, fx.Node) else start or 0
-        first, *shape = (self._extent(sympy.sympify(size)) for size in (start, *expected.shape))
-
-        def cut(source: te.Tensor, first: Any, shape: list[Any]) -> te.Tensor:
-            begin = tirx.Select(first < 0, tirx.max(first + source.shape[axis], 0), first)
-
-            def element(*index: tirx.Var) -> tirx.Expr:
-                along = begin + index[axis] * given["step"]
-                return source[(*index[:axis], along, *index[axis + 1 :])]
-
-            return te.compute(shape, element, name="slice")
-
-        if tvm_ffi.structural_equal(relax.ShapeExpr(shape), given["input"].ty.shape):
-            return given["input"]
-        return self.block_builder.emit_te(
-            cut, given["input"], first, shape, primfunc_name_hint="slice"
+        symbolic = result.ty.shape is None or not all(
+            isinstance(size, tvm.tirx.IntImm) for size in (*shape, *shape_of(result))
         )
+        if type_of(result) != dtype_name(expected.dtype) or not symbolic:
+            raise ValueError(f"it gives {result.ty} where PyTorch gives {wanted}")
+        return self.builder.match_cast(result, wanted)
 
-    def _wide_cumsum(self, node: fx.Node) -> relax.Expr:
-        """TVM would sum booleans as booleans."""
-        given, dtype = self._arguments(node), node.meta["val"].dtype
-        wide = _dtype_name(
-            torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+    def _number(self, call: Call, value: Any, arguments: Any) -> Any:
+        """A size, or what `item` reads from a tensor. A float stays on the device."""
+        if not isinstance(value, SYMBOLIC):
+            return value
+        if self.sizes.knows(value):
+            return self.sizes.of(value)
+        if call.name not in ("local_scalar_dense", "item"):
+            raise ValueError("it must not work on a float or a bool that was read from a tensor")
+        if is_float(type_of(arguments[0])) or type_of(arguments[0]) == "bool":
+            return call.reshape(arguments[0], [])
+        size, listed = (
+            self.sizes.declare(value),
+            call.reshape(call.cast(arguments[0], "int64"), [1]),
         )
-        return self.block_builder.emit(op.cumsum(op.astype(given["input"], wide), given["dim"]))
+        self.builder.match_cast(call.emit(op.tensor_to_shape(listed)), relax.ShapeType([size]))
+        return size
 
-    def _arguments(self, node: Any) -> dict[str, Any]:
-        """By name, with the defaults filled in."""
-        given = node.normalized_arguments(
-            node.graph.owning_module, normalize_to_only_use_kwargs=True
-        )
-        return self._retrieve_args(dict(given.kwargs))
+    def _cond(self, call: Call, holds: Any, *rest: Any) -> list[relax.Expr]:
+        *branches, operands = rest
 
-    def _product(self, x: relax.Expr, w: relax.Expr) -> tuple[relax.Expr, str]:
-        dtype = "float64" if str(x.ty.dtype) == "float64" else "float32"
-        return op.matmul(x, w, out_dtype=dtype), dtype
+        def branch(module: fx.GraphModule) -> relax.SeqExpr:
+            self.builder._begin_binding_block()
+            inputs = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
+            results = call.emit(relax.Tuple(self._run(module, inputs)))
+            return relax.SeqExpr([self.builder._end_block()], results)
 
-    def _whole_linear(self, node: fx.Node) -> relax.Expr:
-        given = self._arguments(node)
-        total, dtype = self._product(given["input"], op.permute_dims(given["weight"]))
-        bias = given["bias"]
-        return self.block_builder.emit(total if bias is None else total + op.astype(bias, dtype))
+        taken = call.reshape(holds, []) if is_tensor(holds) else relax.prim_value(holds)
+        results = call.emit(relax.If(taken, *map(branch, branches)))
+        return [self._checked(call.emit(results[n]), t) for n, t in enumerate(call.results)]
 
-    def _whole_addmm(self, node: fx.Node) -> relax.Expr:
-        given = self._arguments(node)
-        total, dtype = self._product(given["mat1"], given["mat2"])
-        total *= relax.const(given["alpha"], dtype)
-        if given["beta"]:
-            total += op.astype(given["input"], dtype) * relax.const(given["beta"], dtype)
-        return self.block_builder.emit(total)
 
-    def _whole_attention(self, node: fx.Node) -> relax.Expr:
-        given, builder = self._arguments(node), self.block_builder
-        rank, mask = given["query"].ty.ndim, given["attn_mask"]
-        if given["dropout_p"] or rank > 4:
-            raise ValueError(f"{node.name} must have no dropout, and at most 4 dimensions")
-        tensors = (
-            self._heads_swapped(self._four_axes(given[n])) for n in ("query", "key", "value")
-        )
-        options = {"causal": given["is_causal"], "align": "top_left", "scale": given["scale"]}
-        if mask is not None:
-            options["mask" if str(mask.ty.dtype) == "bool" else "bias"] = self._four_axes(mask)
-        out = op.permute_dims(attend(builder, *tensors, **options), _SWAP_HEADS)
-        return builder.emit(op.squeeze(out, list(range(4 - rank))) if rank < 4 else out)
-
-    def _four_axes(self, tensor: relax.Expr) -> relax.Expr:
-        missing = list(range(4 - tensor.ty.ndim))
-        return self.block_builder.emit(op.expand_dims(tensor, missing)) if missing else tensor
-
-    def _heads_swapped(self, tensor: relax.Expr) -> relax.Expr:
-        """Models swap the axes for PyTorch's sake, and our kernel takes them as they were."""
-        made: Any = isinstance(tensor, relax.Var) and self.block_builder.lookup_binding(tensor)
-        permuted = isinstance(made, relax.Call) and made.op == Op.get("relax.permute_dims")
-        if permuted and list(map(int, made.attrs.axes or ())) == _SWAP_HEADS:
-            return made.args[0]
-        return self.block_builder.emit(op.permute_dims(tensor, _SWAP_HEADS))
-
-    def _own_operator(self, node: Any) -> list[relax.Expr]:
-        name = node.target.__name__.partition(".")[0]
-        return emit(self.block_builder, OPERATORS[name], **self._arguments(node))
+def _bounds(program: torch.export.ExportedProgram) -> dict[str, Any]:
+    """The memory planner sizes its buffers by the upper ones."""
+    ranges = {str(s): r for s, r in program.range_constraints.items() if s.is_Symbol and r.is_int}
+    lower = {name: int(r.lower) for name, r in ranges.items() if r.lower != -int_oo}
+    upper = {name: int(r.upper) for name, r in ranges.items() if r.upper != int_oo}
+    bounds = {"tir_var_lower_bound": lower, "tir_var_upper_bound": upper}
+    return {key: limits for key, limits in bounds.items() if limits}

@@ -2,11 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from tirsched._operators.request import CHANGED, Request, Tensor, request_of
 from tirsched._torch import workspace
@@ -26,6 +27,23 @@ _SCHEMA_TYPES: dict[Any, str] = {
 }
 
 
+def _is_tracing() -> bool:
+    """Whatever records operators, such as `make_fx`, sees only those that pass the dispatcher."""
+    return bool(
+        is_compiling()
+        or is_in_torch_dispatch_mode()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+    )
+
+
+def _has_no_data(value: Any) -> bool:
+    """Meta tensors, and those that wrap others or stand for them, as fake tensors do."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    return value.is_meta or torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python)
+
+
 def torch_operator(operator: Callable[..., Request]) -> Callable[..., Any]:
     eager, names = Eager(operator, workspace.kept), tuple(inspect.signature(operator).parameters)
     # torch.compile's CUDA graphs allow no memory to outlive a call.
@@ -40,7 +58,10 @@ def torch_operator(operator: Callable[..., Request]) -> Callable[..., Any]:
         first, second = registered(*values)
         return (first, second) if second.dim() > 1 else first
 
-    call = entry_point(operator, eager.known.get, eager.checked_call, is_compiling, traced)
+    def checked(values: Values, key: Hashable) -> Any:
+        return traced(values) if _has_no_data(values[0]) else eager.checked_call(values, key)
+
+    call = entry_point(operator, eager.known.get, checked, _is_tracing, traced)
     return functools.wraps(operator, assigned=("__name__", "__qualname__", "__doc__"))(call)
 
 
@@ -58,6 +79,8 @@ def _register(operator: Callable[..., Request], eager: Eager, names: tuple[str, 
 
     def trace(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:
         request = request_of(operator, dict(zip(names, map(described, values), strict=False)))
+        if all(type(size) is int for tensor in request.given.values() for size in tensor.shape):
+            request.checked(lambda length: False)
         return two([values[0].new_empty(s, dtype=getattr(torch, t)) for s, t in request.outputs])
 
     def declared(parameter: inspect.Parameter) -> str:

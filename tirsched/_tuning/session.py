@@ -16,6 +16,7 @@ from tirsched._logs.folder import FAILED_SECONDS, PathLike
 from tirsched._logs.reader import read_records
 from tirsched._logs.writer import LogWriter, writing
 from tirsched._targets import target_for
+from tirsched._toolchain import require_host_compiler
 from tirsched._tuning.builder import Builder
 from tirsched._tuning.progress import Progress
 from tirsched._tuning.remote import Servers, tracker_address
@@ -69,6 +70,7 @@ def _station(tracker: str | None, key: str) -> Station:
 def tune_at(
     station: Station, sources: Sequence[Workload | Model], logs: Path, trials: int, timeout: float
 ) -> dict[str, float]:
+    require_host_compiler()
     machine = station.machine
     tasks = [task for s in sources for task in tasks_of(s, _target(s.form, machine))]
     with ExitStack() as stack:
