@@ -1,5 +1,5 @@
 PYTHON ?= python3
-# The version that the tests ran on. The package itself takes any torch from 2.11.
+# The version that the tests ran on. pyproject.toml has the range that the package takes.
 TORCH ?= torch==2.13.0
 
 .PHONY: demo test lint
@@ -13,8 +13,9 @@ test: .venv/.ready
 lint: .venv/.ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	.venv/bin/lint-imports --no-cache
 	.venv/bin/mypy -p tirsched
-	.venv/bin/mypy examples benchmarks
+	.venv/bin/mypy examples benchmarks docs
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -3,7 +3,7 @@
 from tirsched import tir_kernels
 from tirsched._plan import plan
 from tirsched._targets import NAMED, target_for
-from tirsched.schedules._rule import no_logs
+from tirsched.schedules.core.choice import no_logs
 
 COLUMNS = ("tile", "stages", "threads", "shared memory", "registers", "CTAs per SM")
 

@@ -8,7 +8,7 @@ from tirsched._logs.reader import lookup_in
 from tirsched._measure.bench import measure
 from tirsched._targets import present_gpu, require_gpu
 from tirsched._workload import parse_workload
-from tirsched.schedules._rule import Lookup
+from tirsched.schedules.core.choice import Lookup
 
 ROWS = (64, 128, 4096)
 PUBLISHED = {  # (n, k) to DeepGEMM's TFLOPS at each of ROWS, on an H100 SXM
@@ -30,7 +30,7 @@ def table(lookup: Lookup) -> Iterator[str]:
     yield "|--:|---|--:|--:|--:|"
     for (n, k), published in PUBLISHED.items():
         for m, theirs in zip(ROWS, published, strict=True):
-            row, _ = measure(parse_workload(workload(m, n, k)), lookup)
+            row = measure(parse_workload(workload(m, n, k)), lookup)
             ours, peer = (2 * m * n * k / row[time] / 1e6 for time in ("us", "peer_us"))
             yield f"| {m} | {n} x {k} | {ours:.0f} | {peer:.0f} | {theirs} |"
 

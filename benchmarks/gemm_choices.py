@@ -4,15 +4,15 @@ import dataclasses
 
 import torch
 
-from tirsched._measure.subject import Checker
+from tirsched._measure.checker import Checker
 from tirsched._measure.subjects import subject_for
 from tirsched._measure.timing import Rotation, compare
 from tirsched._plan import Plan, cuda_source, plan
 from tirsched._targets import target_for
 from tirsched._toolchain import compile_source, use_pip_cuda
 from tirsched._workload import parse_workload
-from tirsched.schedules._gemm.problem import Wgmma
-from tirsched.schedules._rule import no_logs
+from tirsched.schedules.core.choice import no_logs
+from tirsched.schedules.products.gemm.problem import Wgmma
 
 WIDE = Wgmma(128, 256, warpgroups=2, stages=4, cluster_rows=2, band=16)
 COMPARISONS = {

@@ -44,7 +44,7 @@ if __name__ == "__main__":
     print(f"{present_gpu()}\n{microseconds(torch.mm, square, square):5.1f} us  torch.mm")
     for workload in map(parse_workload, WORKLOADS):
         operator = getattr(torch_ops, workload.kernel)
-        positional = inspect.getfullargspec(inspect.unwrap(operator)).args
+        positional = inspect.getfullargspec(operator).args
         inputs = subject_for(workload).inputs()[: len(positional)]
         print(f"{microseconds(operator, *inputs):5.1f} us  {workload.kernel}", flush=True)
     x, A = inputs[0], inputs[2]

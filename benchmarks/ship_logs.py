@@ -1,70 +1,60 @@
 """Tunes the benchmark's workloads and models on this GPU, and ships their best records."""
 
 import argparse
-import base64
-import json
-from collections import defaultdict
+import itertools
+import shutil
+import tempfile
 from pathlib import Path
-from typing import Any
 
 import tvm
+from tvm import tirx
+from tvm.s_tir import meta_schedule as ms
+from tvm.target import Target
 
 import tirsched
 from tirsched._logs.folder import (
     FAILED_SECONDS,
-    MANIFEST,
-    RECORDS,
-    WORKLOADS,
-    numbered_lines,
     read_manifest,
 )
-from tirsched._logs.reader import read_records
+from tirsched._logs.reader import Record, read_records
+from tirsched._logs.writer import writing
 from tirsched._targets import NAMED, present_arch, require_gpu
+from tirsched.schedules._space import with_choices
+from tirsched.schedules.core import blocks
 
 HERE = Path(__file__).parent
 KEPT = 3  # records of each problem
-Best = dict[str, list[tuple[str, Any]]]  # a problem's (workload line, record) pairs, fastest first
+NOTHING = tirx.Evaluate(0)
 
 
-def best_records(folder: Path) -> Best:
-    workloads = [compacted(line) for _, line in numbered_lines(folder / WORKLOADS)]
-    lines, records = dict(numbered_lines(folder / RECORDS)), read_records(folder)
-    best: Best = {record.problem: [] for record in records}
+def best_records(folder: Path) -> dict[str, list[Record]]:
+    """Of each problem, the fastest first."""
+    records = read_records(folder)
+    best: dict[str, list[Record]] = {record.problem: [] for record in records}
     for record in sorted(records, key=lambda record: record.seconds):
         if record.seconds < FAILED_SECONDS and len(best[record.problem]) < KEPT:
-            index, stored = json.loads(lines[record.line])
-            best[record.problem].append((workloads[index], stored))
-    return {problem: kept for problem, kept in best.items() if kept}
+            best[record.problem].append(record)
+    return best
 
 
-def compacted(workload: bytes) -> str:
-    """The module is a length and then indented JSON, in base64. Over half of it is spaces."""
-    digest, module = json.loads(workload)
-    text = dense(json.loads(base64.b64decode(module)[8:])).encode()
-    return dense([digest, base64.b64encode(len(text).to_bytes(8, "little") + text).decode()])
-
-
-def dense(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"))
-
-
-def ship(tuned: Path, root: Path, name: str) -> None:
-    """`tuned` replaces `root / name`, whose other problems stay if the same GPU measured them."""
-    shipped = {gpu: best_records(root / gpu) for gpu in NAMED}
-    manifest, before = read_manifest(tuned), read_manifest(root / name)["runs"]
-    if {run["gpu"] for run in before} == {run["gpu"] for run in manifest["runs"]}:
-        manifest["runs"] += [run for run in before if run not in manifest["runs"]]
-    else:
-        shipped[name] = {}
-    shipped[name] |= best_records(tuned)
-
-    indices: dict[str, int] = defaultdict(lambda: len(indices))
-    for gpu, best in shipped.items():
-        records = [[indices[line], stored] for kept in best.values() for line, stored in kept]
-        (root / gpu / RECORDS).write_text("".join(f"{dense(record)}\n" for record in records))
-    # Both folders' workload files are one, through a link.
-    (root / name / WORKLOADS).write_text("".join(f"{line}\n" for line in indices))
-    (root / name / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+def ship(tuned: Path, folder: Path) -> None:
+    """`tuned` replaces `folder`, whose other problems stay if the same GPU measured them."""
+    runs, before = (read_manifest(one)["runs"] for one in (tuned, folder))
+    same_gpu = {run["gpu"] for run in before} == {run["gpu"] for run in runs}
+    best = (best_records(folder) if same_gpu else {}) | best_records(tuned)
+    # A record is found by its problem. A real function would take 25 KB, and nothing reads it.
+    empty = tvm.IRModule({"main": blocks.with_body(tirx.PrimFunc([], NOTHING), NOTHING)})
+    workload = ms.database.Workload(empty)
+    with tempfile.TemporaryDirectory() as draft:
+        with writing(Path(draft)) as log:
+            for run in runs + before * same_gpu:
+                log.note_run(run)
+            for record in itertools.chain(*best.values()):
+                trace = with_choices(empty, {record.problem: record.config}).trace
+                target = Target({"kind": "cuda", "arch": f"sm_{record.arch}"})
+                log.add(ms.database.TuningRecord(trace, workload, [record.seconds], target, []))
+        for path in Path(draft).iterdir():
+            shutil.copyfile(path, folder / path.name)
 
 
 def main() -> None:
@@ -92,7 +82,7 @@ def main() -> None:
     if not texts:
         parser.error(f"--only: no workload for {arguments.gpu} contains {arguments.only!r}")
     tirsched.tune([text + "@a100" * ampere for text in texts], work, trials=arguments.trials)
-    ship(work, HERE.parent / "tuning_logs", arguments.gpu)
+    ship(work, HERE.parent / "tuning_logs" / arguments.gpu)
 
 
 if __name__ == "__main__":

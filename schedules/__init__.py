@@ -2,9 +2,9 @@
 
 from tvm.s_tir import dlight
 
-from tirsched.schedules._attention.workspace import workspace_size
 from tirsched.schedules._families import rules_with as _rules_with
 from tirsched.schedules._space import lower, space
+from tirsched.schedules._workspace import workspace_size
 
 __all__ = ["lower", "rules", "space", "workspace_size"]
 

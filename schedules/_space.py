@@ -4,7 +4,6 @@ A candidate's trace is one annotation that holds its choices by value, and `lowe
 The rules rebuild a function before they schedule it, which a trace of primitives cannot express.
 """
 
-import json
 from collections.abc import Mapping
 
 import tvm
@@ -15,8 +14,11 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from tirsched.schedules._families import rules_with
-from tirsched.schedules._rule import choose, encode, pinned
-from tirsched.schedules._stock import Stock
+from tirsched.schedules.core.choice import pinned
+from tirsched.schedules.core.log_format import encode, write_choices
+from tirsched.schedules.core.log_migration import read_choices
+from tirsched.schedules.core.rule import choose
+from tirsched.schedules.core.stock import Stock
 
 CHOICES = "tirsched.choices"
 # Unlowered, the function would build silently as CPU loops. This makes LLVM stop on the message.
@@ -28,7 +30,7 @@ def with_choices(mod: tvm.IRModule | tirx.PrimFunc, choices: Mapping[str, str]) 
     """A schedule whose trace records encoded problems and their encoded configurations."""
     sch = s_tir.Schedule(mod)
     root = sch.get_sblock("root")
-    sch.annotate(root, CHOICES, json.dumps(choices))
+    sch.annotate(root, CHOICES, write_choices(choices))
     sch.annotate(root, *_GUARD)
     return sch
 
@@ -38,7 +40,7 @@ def lowered(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     root = getattr(func.body, "block", None)
     if root is None or CHOICES not in root.annotations:
         return func
-    choices = json.loads(str(root.annotations[CHOICES]))
+    choices = read_choices(str(root.annotations[CHOICES]))
     sch = s_tir.Schedule(func.with_attr(_SCHEDULED, False))
     for key in (CHOICES, _GUARD[0]):
         sch.unannotate(sch.get_sblock("root"), key)

@@ -1,12 +1,16 @@
-"""Random workloads of every kernel, and random configurations for them."""
+"""Random workloads, drawn from each kernel's spec, and random configurations for them."""
 
 import dataclasses
-import json
 import random
+from contextlib import suppress
 
-from tirsched.schedules._rule import encode
+from tirsched.schedules.core.log_format import encode
+from tirsched.tir_kernels import _options as options
+from tirsched.tir_kernels._spec import KERNELS
 
-FP8 = "float8_e4m3fn"
+# How large a size may be in the emulator. Any other is a count of a few.
+LARGEST = {"m": 150, "n": 250, "k": 600, "q_len": 150, "kv_len": 300, "seq": 200, "window": 200}
+LARGEST |= {"dim": 256, "page": 64, "split": 256, "z_row": 600}
 
 
 class Draw(random.Random):
@@ -17,11 +21,14 @@ class Draw(random.Random):
         self.scale, self.symbolic = scale, self.random() < 0.2
 
     def workload(self, kernel, hopper):
-        self.hopper = hopper
-        family = kernel.removeprefix("moe_").removeprefix("grouped_").removeprefix("paged_")
-        family = {"gemv_q4": "gemv", "chunk_scan": "ssd", "ssd_step": "ssd"}.get(family, family)
-        arguments = getattr(self, f"_{family}")(kernel)
-        return f"{kernel}:" + ",".join(f"{name}={value}" for name, value in arguments.items())
+        spec = KERNELS[kernel]
+        while True:
+            drawn = self._arguments(spec)
+            text = f"{kernel}:" + ",".join(f"{name}={value}" for name, value in drawn.items())
+            with suppress(ValueError):  # a limit that spans several options
+                spec.checked(drawn)
+                if self._has_inputs(drawn) and (hopper or "float8" not in text):
+                    return text.replace("'", "")
 
     def config(self, case):
         """A candidate, or a legal neighbour of one, such as an edited log could hold."""
@@ -33,7 +40,7 @@ class Draw(random.Random):
     def edited(self, config):
         name, value = self.choice(list(dataclasses.asdict(config).items()))
         value = self.choice([0, 1, 2, 3, value // 2, value + 1, value + 8, 2 * value, 3 * value])
-        return json.dumps(json.loads(encode(config)) | {name: value})
+        return encode(dataclasses.replace(config, **{name: value}))
 
     def shorten(self, tensors):
         """Makes ragged what the inputs' lengths and offsets had equal."""
@@ -46,99 +53,49 @@ class Draw(random.Random):
             if values:
                 tensor.copy_(tensor.new_tensor(values))
 
-    def _count(self, most):
-        return self.randint(1, most * self.scale)
+    def _arguments(self, spec):
+        drawn = dict(spec.defaults)
+        # A size may be a multiple of another argument, and a choice may stand for `dtype`.
+        order = sorted(spec.options, key=lambda n: (n != "dtype", self._follows(spec.options[n])))
+        for name in order:
+            if name not in drawn or self.random() < 0.4:
+                drawn[name] = self._value(name, spec.options[name], drawn)
+        return drawn
 
-    def _size(self, most, unit=1):
+    def _follows(self, option):
+        return isinstance(getattr(option, "unit", 1), str)
+
+    def _value(self, name, option, drawn):
+        match option:
+            case options.Size():
+                absent = option.optional and not isinstance(option, options.Length)
+                return None if absent and self.random() < 0.2 else self._size(name, option, drawn)
+            case options.Choices():
+                return tuple(self.choice(option.values_in(drawn)) for _ in range(option.count))
+            case options.Choice():
+                return self.choice(option.values_in(drawn))
+            case options.Letters():  # the longer axes are the more usual
+                return "".join(self.choice(letters[0] + letters) for letters in option.alphabets)
+            case options.Positive():
+                return self.choice([0.2, 20] if name == "softcap" else [0.05, 0.2])
+            case options.Interval():
+                return 0.01, self.choice([0.05, 1])
+        raise NotImplementedError(f"no draw for {option}")
+
+    def _size(self, name, option, drawn):
         """Often next to a tile's edge."""
-        edge = 2 ** self.randint(3, (most * self.scale).bit_length() - 1) + self.randint(-1, 1)
-        size = self.choice([self.randint(1, 8), edge, self._count(most), self._count(most)])
-        return -(-size // unit) * unit
+        unit = option.unit_in(drawn)
+        if name not in LARGEST:
+            return unit * self.randint(1, self.scale.bit_length() + 2)
+        most = min(LARGEST[name] * self.scale, option.most)
+        edge = 2 ** self.randint(3, most.bit_length() - 1) + self.randint(-1, 1)
+        size = self.choice([self.randint(1, 8), edge, *(self.randint(1, most) for _ in "12")])
+        unit = unit if unit > 1 else self.choice([1, 2, 8, 8])
+        return min(-(-size // unit) * unit, option.most)
 
-    def _some(self, **options):
-        return {name: value for name, value in options.items() if self.random() < 0.3}
-
-    def _half(self):
-        return self.choice(["float16", "bfloat16"])
-
-    def _gemv(self, kernel):
-        group = self.choice([32, 64, 128])
-        drawn = {"n": self._size(150, self.choice([1, 2, 8])), "dtype": self._half()}
-        if kernel.endswith("q4"):
-            drawn |= {"k": self._size(1200, group), "group": group}
-        else:
-            drawn["k"] = self._size(1200, self.choice([1, 2, 4, 8, 8]))
-        if kernel.startswith("moe"):
-            top_k = self.randint(1, 3)
-            experts = top_k + self.randint(0, 4)
-            return drawn | {"experts": experts, "top_k": top_k} | self._some(x_rows=top_k)
-        drawn["m"] = self.choice([1, self.randint(1, 8)])
-        return drawn | (
-            self._some(layout="kn") if kernel == "gemv" else self._some(m=self._size(99))
-        )
-
-    def _product(self, kernel, unit):
-        n = self._size(300, self.choice([1, 8, 8]))
-        drawn = {"m": self._size(200), "n": n, "k": self._size(400, unit)}
-        if kernel.startswith("grouped"):
-            drawn |= {"groups": self.randint(1, 5), "m": self._size(70)}
-        return drawn
-
-    def _gemm(self, kernel):
-        drawn = self._product(kernel, self.choice([1, 8, 8, 8])) | {"dtype": self._half()}
-        return drawn | self._some(layout="kn") | (self._some(batch=3) if kernel == "gemm" else {})
-
-    def _gemm_fp8(self, kernel):
-        return self._product(kernel, 16) | self._some(scales="row")
-
-    def _gemm_int4(self, kernel):
-        dtype = FP8 if self.hopper and self.random() < 0.3 else self._half()
-        group = self.choice([128, 256] if dtype == FP8 else [32, 64, 128, 256])
-        options = self._some(batch=2, scale_dtype=self.choice([self._half(), "float32"]))
-        return self._product(kernel, group) | {"group": group, "dtype": dtype} | options
-
-    def _attention(self, kernel):
-        kv_heads = self.randint(1, self.scale.bit_length() + 1)
-        drawn = {
-            "batch": self.randint(1, self.scale.bit_length() + 1),
-            "q_len": self._size(150),
-            "kv_len": self._size(300, self.choice([1, 8])),
-            "heads": kv_heads * self.choice([1, 1, 2, 3]),
-            "kv_heads": kv_heads,
-            "dim": self.choice([32, 64, 128, 8 * self.randint(1, 32)]),
-            "dtype": self._half(),
-            "causal": self.choice([False, True, True, "top_left", "absolute"]),
-        }
-        drawn |= self._some(window=self._size(200), softcap=20, scale=0.2, lse=True, packed=True)
-        if "packed" not in drawn:
-            mask, bias = ("".join(map(self.choice, ("b1", "hg1", "qq1", "kk1"))) for _ in range(2))
-            split = 128 * self.randint(1, 2)
-            drawn |= self._some(
-                mask=mask.replace("1111", "111k"), bias=bias.replace("1111", "11qk")
-            )
-            drawn |= self._some(split=split)
-        if kernel == "paged_attention":
-            drawn |= {"page": self.choice([16, 16, 1, 5, 8, 64, None])} | self._some(append=True)
-            if self.symbolic and {"mask", "bias"} & drawn.keys():  # they then span whole pages
-                drawn["kv_len"] += -drawn["kv_len"] % (drawn["page"] or 1)
-        return drawn
-
-    def _ssd(self, kernel):
-        groups, dtype = self.randint(1, 2), self._half()
-        heads = groups * self._count(2)
-        dim = self.choice([64, 8 * self.randint(1, 16), 8 * self.randint(1, 32)])
-        drawn = {"batch": self.randint(1, 2), "heads": heads, "groups": groups, "dim": dim}
-        drawn |= {"state": self.choice([64, 128, 256]), "dtype": dtype}
-        drawn |= self._some(weight_dtype=dtype, d=self.choice(["full", None]), z=True, xbc=True)
-        if "z" in drawn:
-            drawn |= self._some(z_row=heads * dim + 8 * self.randint(0, 3))
-        if kernel == "chunk_scan":
-            drawn |= self._some(cb_dtype="float32", state_layout="np")
-        else:
-            drawn |= self._some(state_dtype=dtype, dt_bias=True, softplus=True)
-        if kernel == "ssd":
-            drawn |= self._some(initial_states=True, final_states=True)
-        if kernel != "ssd_step":
-            drawn |= {"seq": self._size(200), "chunk": self.choice([64, 128, 256])}
-            drawn |= self.choice([{}, {"lengths": True}, {"packed": True}])
-        return drawn
+    def _has_inputs(self, drawn):
+        """Whether the reference can make inputs for these arguments."""
+        keyed = any(str(drawn.get(name)).endswith("k") for name in ("mask", "bias"))
+        whole_pages = drawn.get("kv_len", 0) % (drawn.get("page") or 1) == 0
+        distinct_experts = drawn.get("top_k", 0) <= drawn.get("experts", 0)
+        return distinct_experts and (whole_pages or not (self.symbolic and keyed))

@@ -20,14 +20,14 @@ from tvm import relax
 from tvm.support import nvcc
 
 import tirsched
-from tirsched._measure.subject import Checker
+from tirsched._measure.checker import Checker
 from tirsched._measure.subjects import subject_for
 from tirsched._plan import Plan, cuda_source, plan
 from tirsched._targets import present_arch, target_for
 from tirsched._toolchain import compile_source
 from tirsched._workload import parse_workload
-from tirsched.schedules._hardware import arch_number
-from tirsched.schedules._rule import no_logs
+from tirsched.schedules.core.choice import no_logs
+from tirsched.schedules.core.targets import arch_number
 
 ROOT = Path(__file__).parents[1]
 H100, A100 = target_for("h100"), target_for("a100")
@@ -181,7 +181,7 @@ def random_arguments(func, sizes=None, device="cuda"):
             tensors.append((torch.randn(shape, generator=generator, device=device) / 4).to(dtype))
         else:
             bits = torch.randint(-(2**31), 2**31, shape, generator=generator, device=device)
-            tensors.append(bits.int().view(dtype))
+            tensors.append(bits.int().view(dtype) if dtype.itemsize == 4 else bits.to(dtype))
     tensors[-1].fill_(torch.nan)
     return tensors
 
@@ -215,9 +215,13 @@ def relax_main(mod, device, name="main"):
 def builds_for_a_gpu(mod, target=H100):
     """Whether the pipeline makes CUDA kernels of `mod`. They must compile."""
     executable = tvm.compile(mod, target, relax_pipeline=tirsched.pipeline(target))
-    libraries = executable.mod._collect_from_import_tree(lambda module: module.kind == "cuda")
     arch = arch_number(str(target.attrs["arch"]))
-    return any(compile_source(one.inspect_source("cuda"), arch).cubin for one in libraries)
+    return bool([compile_source(source, arch) for source in cuda_sources(executable)])
+
+
+def cuda_sources(executable):
+    libraries = executable.mod._collect_from_import_tree(lambda module: module.kind == "cuda")
+    return [library.inspect_source("cuda") for library in libraries]
 
 
 class Function(torch.nn.Module):

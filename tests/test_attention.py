@@ -16,11 +16,11 @@ from support import (
 )
 
 from tirsched import schedules, tir_kernels
-from tirsched._measure.subject import Checker
+from tirsched._measure.checker import Checker
 from tirsched._measure.subjects import subject_for
 from tirsched._workload import parse_workload
-from tirsched.schedules._attention.problem import Mma, Wgmma
-from tirsched.schedules._gemv.problem import Lanes
+from tirsched.schedules.attention.problem import Mma, Wgmma
+from tirsched.schedules.products.gemv.problem import Lanes
 
 HOPPER, AMPERE, SPLIT = Wgmma(128, 64, 2), Mma(64, 32, 2, 1, 3), Mma(16, 64, 1, 4, 4, spread=4)
 each_form = pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_plain_algorithm(text, symbolic):
     "text, config",
     [
         (dense(150, 200, "kv_heads=2,causal=1,lse=1", heads=4), HOPPER),
-        (dense(200, 130, "dtype=bfloat16", dim=96), Wgmma(192, 80, 3, 3, 1, outlet_slots=1)),
+        (dense(200, 130, "dtype=bfloat16", dim=96), Wgmma(192, 80, 3, 3, 1, store_slots=1)),
         (dense(270, 150, "window=40,softcap=3", dim=40), Wgmma(192, 64, 3)),
         (dense(100, 70, "causal=absolute"), Wgmma(128, 32, 2)),
         (dense(70, 90, "causal=top_left", batch=2, dim=72), Wgmma(128, 48, 2, 2, 1, 1)),

@@ -1,9 +1,11 @@
 """The manual's code runs, its links lead somewhere, and its tables are current."""
 
 import re
+import runpy
 import shlex
 from importlib.util import find_spec
 from itertools import dropwhile, takewhile
+from unittest import mock
 
 import pytest
 import tvm
@@ -14,6 +16,8 @@ import tirsched
 from tirsched._cli import _parser, main
 from tirsched._targets import present_gpu, target_for
 from tirsched._tuning.tasks import parse_tunable
+from tirsched.tir_kernels._operator import OPERATORS
+from tirsched.tir_kernels._spec import KERNELS
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -37,8 +41,15 @@ def check_command(line):
         assert all(f'"{word}"' in source for word in arguments if word.startswith("--"))
 
 
+@pytest.fixture
+def own_registries():
+    """The architecture page adds a kernel."""
+    with mock.patch.dict(KERNELS), mock.patch.dict(OPERATORS):
+        yield
+
+
 @each_page
-def test_code(page, tmp_path, monkeypatch):
+def test_code(page, tmp_path, monkeypatch, own_registries):
     monkeypatch.chdir(tmp_path)
     mod = relax_module(relax.op.linear, ((1, 256), "float16"), ((512, 256), "float16"))
     target = target_for(None) if present_gpu() else H100
@@ -56,7 +67,8 @@ def test_code(page, tmp_path, monkeypatch):
 
 @each_page
 def test_links(page):
-    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
         assert (page.parent / path).exists()
         if anchor:
             linked = page.parent / path if path else page
@@ -64,9 +76,20 @@ def test_links(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
+@each_page
+def test_the_tables_are_those_of_the_specs(page):
+    with_tables = runpy.run_path(str(ROOT / "docs" / "tables.py"))["with_tables"]
+    assert page.read_text() == with_tables(page.read_text()), "run python docs/tables.py"
+
+
+def test_the_chart_is_current():
+    axes = runpy.run_path(str(ROOT / "benchmarks" / "chart.py"))["axes"]
+    drawn = (ROOT / "docs" / "speed.svg").read_text()
+    assert axes.texts and all(f">{note.get_text()}<" in drawn for note in axes.texts)
+
+
 @pytest.mark.parametrize(
-    "script, page",
-    [("table", "performance.md"), ("chart", "speed.svg"), ("attention_blocks", "attention.md")],
+    "script, page", [("table", "performance.md"), ("attention_blocks", "attention.md")]
 )
 def test_what_a_script_prints_is_current(script, page):
     if script == "attention_blocks" and present_gpu():

@@ -8,7 +8,7 @@ from tvm import tirx
 from tirsched import relax_ops, schedules, tir_kernels, torch_ops
 from tirsched._torch.eager import compact_strides
 from tirsched._workload import parse_workload
-from tirsched.schedules import _expr as ex
+from tirsched.schedules.core import expr as ex
 
 ATTENTION = "batch=None,q_len=None,kv_len=None,heads=2,dim=16,lse=1"
 SCAN = "batch=None,heads=2,dim=8,state=64"

@@ -17,10 +17,10 @@ from support import (
 )
 
 from tirsched import tir_kernels
-from tirsched._measure.subject import Checker
+from tirsched._measure.checker import Checker
 from tirsched._measure.subjects import subject_for
 from tirsched._workload import parse_workload
-from tirsched.schedules._gemm.problem import Mma, Wgmma
+from tirsched.schedules.products.gemm.problem import Mma, Wgmma
 
 
 @pytest.mark.parametrize(

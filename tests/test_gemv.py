@@ -18,12 +18,12 @@ from support import (
 )
 
 from tirsched import tir_kernels
-from tirsched._measure.dlight_peer import expert_bound_gemv
-from tirsched._measure.subject import Checker
+from tirsched._measure.checker import Checker
+from tirsched._measure.peers.dlight import expert_bound_gemv
 from tirsched._measure.subjects import subject_for
 from tirsched._workload import parse_workload
-from tirsched.schedules._gemv.prefetch import PAUSE_BYTES
-from tirsched.schedules._gemv.problem import Diagonal, Lanes, Mma
+from tirsched.schedules.core.calibration import CHIP
+from tirsched.schedules.products.gemv.problem import Diagonal, Lanes, Mma
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_each_layout_on_ragged_edges(text, config, device):
 )
 def test_only_the_first_ctas_prefetch(text, config, cta_bytes):
     source = source_of(planned(parse_workload(text).func(), H100, config))
-    assert re.search(rf"< (\(int64_t\))?{PAUSE_BYTES // cta_bytes}\b", source)
+    assert re.search(rf"< (\(int64_t\))?{CHIP.pause_bytes // cta_bytes}\b", source)
 
 
 @pytest.mark.gpu

@@ -25,7 +25,7 @@ from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache, RopeMode, TIRPagedK
 
 import tirsched
 from tirsched._report import kernels_of
-from tirsched.tir_kernels._cache import cache_attention
+from tirsched.tir_kernels._attention.cache import CACHE_ATTENTION
 
 HEADS, KV_HEADS, DIM = 4, 2, 32
 LLVM = tvm.target.Target("llvm")
@@ -172,7 +172,9 @@ def decode_arguments(lengths, device, dim=DIM):
     return [*tensors, 0, 1.0, 1e4, 0.3]
 
 
-DECODE = cache_attention(role="decode", heads=HEADS, kv_heads=KV_HEADS, dim=DIM, dtype="float16")
+DECODE = CACHE_ATTENTION.make(
+    role="decode", heads=HEADS, kv_heads=KV_HEADS, dim=DIM, dtype="float16"
+)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -216,7 +218,9 @@ def test_a_graph_is_right_after_a_call_that_needs_more_scratch_memory():
     wanted, graph = kernel(*call) or call[7].clone(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         kernel(*call)
-    wide = cache_attention(role="decode", heads=HEADS, kv_heads=KV_HEADS, dim=256, dtype="float16")
+    wide = CACHE_ATTENTION.make(
+        role="decode", heads=HEADS, kv_heads=KV_HEADS, dim=256, dtype="float16"
+    )
     planned(wide).build().mod["main"](*decode_arguments([9000], "cuda", 256))
     bystanders = [torch.ones(2**19, device="cuda") for _ in range(64)]
     for _ in range(2):
@@ -226,13 +230,13 @@ def test_a_graph_is_right_after_a_call_that_needs_more_scratch_memory():
 
 @pytest.mark.parametrize("role", ["decode", pytest.param("prefill", marks=pytest.mark.slow)])
 def test_no_load_may_pass_the_wait_for_the_previous_kernel(role):
-    chosen = planned(cache_attention(role=role, heads=8, kv_heads=2, dim=64, dtype="float16"))
+    chosen = planned(CACHE_ATTENTION.make(role=role, heads=8, kv_heads=2, dim=64, dtype="float16"))
     assert "ld.global.nc" not in nvcc_ptx(chosen)
     assert "TVMBackendAllocWorkspace(" not in chosen.build().mod.inspect_source("ll")
 
 
 def test_llama_decoding_builds():
-    func = cache_attention(role="decode", heads=32, kv_heads=8, dim=128, dtype="float16")
+    func = CACHE_ATTENTION.make(role="decode", heads=32, kv_heads=8, dim=128, dtype="float16")
     for target in (H100, A100):
         assert_builds(planned(func, target))
 

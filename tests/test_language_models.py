@@ -16,7 +16,7 @@ import tirsched
 from tirsched import tir_kernels
 from tirsched._targets import target_for
 from tirsched._toolchain import compile_source
-from tirsched.schedules._hardware import gpu_for
+from tirsched.schedules.core.targets import gpu_for
 
 sys.path += [str(ROOT / "examples"), str(ROOT / "benchmarks")]
 with pytest.MonkeyPatch.context() as patch:  # transformers would give it the CPU's tensors too
@@ -24,6 +24,7 @@ with pytest.MonkeyPatch.context() as patch:  # transformers would give it the CP
     import models as benchmark
 from llama_model import GROUP, Llama
 from mamba2_model import Mamba2
+from support import cuda_sources
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHARED = dict(vocab_size=320, hidden_size=128, num_hidden_layers=2, initializer_range=0.08)
@@ -109,14 +110,9 @@ def test_the_models_build_on_our_rules(name, target):
     heavy = [line for line in report if re.match(r"\w*matmul\w*:|ssd\w*:|batch_\w+_kv:", line)]
     assert len(heavy) >= 7 and all(": tirsched " in line for line in heavy)
     with target:
-        (kernels,) = (m for m in model.build().mod._collect_from_import_tree(is_cuda))
-    source = kernels.inspect_source("cuda")
-    assert not re.findall(r"(?:reshape|transpose)\d*_kernel", source)
-    assert compile_source(source, gpu_for(target).arch).cubin
-
-
-def is_cuda(module):
-    return module.kind == "cuda"
+        sources = cuda_sources(model.build())
+    assert not re.findall(r"(?:reshape|transpose)\d*_kernel", "".join(sources))
+    assert all(compile_source(source, gpu_for(target).arch).cubin for source in sources)
 
 
 WITHOUT_TIRSCHED = """

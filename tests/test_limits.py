@@ -5,8 +5,8 @@ from support import H100, assert_builds, planned
 
 from tirsched import tir_kernels
 from tirsched._workload import parse_workload
-from tirsched.schedules._expr import i64, simplify, static, substitute
-from tirsched.schedules._gemv.problem import Lanes
+from tirsched.schedules.core.expr import i64, simplify, static, substitute
+from tirsched.schedules.products.gemv.problem import Lanes
 
 MOST = 2**30
 

@@ -1,6 +1,4 @@
 import json
-import shutil
-from pathlib import Path
 
 import pytest
 import tvm
@@ -13,9 +11,9 @@ from tirsched._logs.folder import MANIFEST, RECORDS, WORKLOADS
 from tirsched._logs.reader import lookup_in, read_records
 from tirsched._logs.writer import writing
 from tirsched._plan import plan
-from tirsched.schedules._gemv.problem import Lanes
-from tirsched.schedules._rule import encode
 from tirsched.schedules._space import with_choices
+from tirsched.schedules.core.log_format import encode
+from tirsched.schedules.products.gemv.problem import Lanes
 
 FUNC = tir_kernels.gemv(n=96, k=512, dtype="bfloat16")
 SLOW, FAST, FAILED = (Lanes(rows, 32, 1, 1, 0) for rows in (2, 4, 8))
@@ -137,21 +135,11 @@ def test_another_encoding_is_named_once(logs, name, encoding):
 
 
 def test_a_newer_format_is_refused(logs):
-    (logs / MANIFEST).write_text(json.dumps({"format": 2, "runs": []}))
-    with pytest.raises(ValueError, match="has format 2"):
+    (logs / MANIFEST).write_text(json.dumps({"format": 3, "runs": []}))
+    with pytest.raises(ValueError, match="has format 3"):
         lookup_in(logs)
 
 
 def test_a_second_writer_is_refused(logs):
     with writing(logs), pytest.raises(RuntimeError, match="another tuner"), writing(logs):
         pass
-
-
-def test_a_log_of_format_1_still_applies(tmp_path):
-    shutil.copytree(Path(__file__).parent / "logs_format_1", tmp_path, dirs_exist_ok=True)
-    kinds = set()
-    for record in ms.database.JSONDatabase(work_dir=str(tmp_path)).get_all_tuning_records():
-        choice = chosen(tmp_path, record.workload.mod["main"], record.target)
-        assert choice.source.startswith(str(tmp_path))
-        kinds.add((choice.branch.case.problem.kind, choice.config.kind))
-    assert len(kinds) == 5

@@ -19,11 +19,11 @@ from support import (
 
 from tirsched import tir_kernels
 from tirsched._measure.bench import measure
-from tirsched._measure.subject import Checker
+from tirsched._measure.checker import Checker
 from tirsched._measure.subjects import subject_for
 from tirsched._workload import parse_workload
-from tirsched.schedules._gemm.problem import Mma, Wgmma
-from tirsched.schedules._rule import no_logs
+from tirsched.schedules.core.choice import no_logs
+from tirsched.schedules.products.gemm.problem import Mma, Wgmma
 
 FP8 = "dtype=float8_e4m3fn"
 
@@ -73,7 +73,7 @@ def test_plain_algorithm(text):
         ("gemm_int4:m=33,n=72,k=128,group=64", Mma(32, 32, 32, 2, 1, 4)),
         ("gemv_q4:m=70,n=136,k=224", Wgmma(128, 48, 2, 2, 64, 2)),
         ("gemv_q4:m=9,n=67,k=640,group=128,dtype=bfloat16", Wgmma(64, 32, 1, 3, 256, split=2)),
-        ("gemv_q4:m=33,n=72,k=192,group=64", Mma(32, 32, 128, 2, 1, 3, split=2, unpack=1)),
+        ("gemv_q4:m=33,n=72,k=192,group=64", Mma(32, 32, 128, 2, 1, 3, split=2)),
     ],
 )
 def test_each_feature_on_ragged_edges(text, config, device):
@@ -202,5 +202,5 @@ def test_one_int4_build_serves_every_row_count(target):
 @pytest.mark.parametrize("m, peer", [(64, "cublas-blockwise"), (70, "cublas-bf16")])
 def test_a_shape_that_cublas_lacks_in_fp8_still_has_a_peer(m, peer):
     require_form(H100)
-    row, _ = measure(parse_workload(f"gemm_fp8:m={m},n=256,k=1024"), no_logs)
-    assert row["peer"] == peer
+    row = measure(parse_workload(f"gemm_fp8:m={m},n=256,k=1024"), no_logs)
+    assert peer in row["peers"]

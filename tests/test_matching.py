@@ -9,10 +9,10 @@ from tvm.s_tir import dlight
 from user_functions import PRODUCTS, dequantised, half_accumulator, legalized
 
 from tirsched import schedules, tir_kernels
-from tirsched._measure.dlight_peer import expert_bound_gemv
-from tirsched.schedules import _blocks as blocks
-from tirsched.schedules import _expr as ex
-from tirsched.schedules._product.match import match_product
+from tirsched._measure.peers.dlight import expert_bound_gemv
+from tirsched.schedules.analysis.product.match import match_product
+from tirsched.schedules.core import blocks
+from tirsched.schedules.core import expr as ex
 
 
 def described(func):
@@ -56,7 +56,7 @@ def test_users_functions_reach_cuda(product, target):
 def test_fused_work_leaves_the_problem_as_it_is():
     assert problem_of(half_accumulator(1, 64, 128)[0]) == problem_of(tir_kernels.gemv(n=64, k=128))
     assert problem_of(dequantised(1, 64, 128)[0]) == problem_of(tir_kernels.gemv_q4(n=64, k=128))
-    assert problem_of(tir_kernels.gemv_q4(n=64, k=128)).weights == "q4g32"
+    assert str(problem_of(tir_kernels.gemv_q4(n=64, k=128)).weights) == "q4g32"
 
 
 @pytest.mark.parametrize("kernel, extra", [("moe_gemv", {}), ("moe_gemv_q4", {"group": 32})])

@@ -12,8 +12,8 @@ from tvm import relax, te, tirx
 from tvm.s_tir import dlight
 
 from tirsched import schedules
-from tirsched.schedules._math import libm
-from tirsched.schedules._stock import Stock
+from tirsched.schedules.core.accuracy import libm
+from tirsched.schedules.core.stock import Stock
 
 COUNT = 64
 

@@ -8,12 +8,12 @@ from support import A100, H100, assert_builds, both_targets, nvcc_ptx, planned
 
 from tirsched import tir_kernels
 from tirsched._workload import parse_workload
-from tirsched.schedules import _hardware as hardware
-from tirsched.schedules._gemm import model
-from tirsched.schedules._gemm.problem import Mma
-from tirsched.schedules._gemv.problem import Lanes
-from tirsched.schedules._rule import encode
-from tirsched.schedules._tiles.order import fewest_workers
+from tirsched.schedules.core import hardware
+from tirsched.schedules.core.log_format import encode
+from tirsched.schedules.products.gemm import timing
+from tirsched.schedules.products.gemm.problem import Mma
+from tirsched.schedules.products.gemv.problem import Lanes
+from tirsched.schedules.tiles.scheduler import fewest_workers
 
 SM_89 = tvm.target.Target({"kind": "cuda", "arch": "sm_89"})
 
@@ -43,13 +43,13 @@ def test_the_fewest_ctas_keep_the_number_of_waves():
 
 def test_a_full_last_wave_beats_the_widest_tile():
     (choice,) = planned(tir_kernels.gemm(m=4096, n=2112, k=7168)).choices
-    use = model.occupancy(choice.branch.case.problem, 4096, choice.config, hardware.H100)
+    use = timing.occupancy(choice.branch.case.problem, 4096, choice.config, hardware.H100)
     assert choice.config.columns < 256 and use.last_wave_fill > 0.9
 
 
 def test_a_short_sum_over_few_rows_takes_several_waves():
     (choice,) = planned(tir_kernels.gemm_fp8(m=128, n=32768, k=512)).choices
-    assert model.occupancy(choice.branch.case.problem, 128, choice.config, hardware.H100).waves > 1
+    assert timing.occupancy(choice.branch.case.problem, 128, choice.config, hardware.H100).waves > 1
 
 
 @both_targets
@@ -61,7 +61,7 @@ def test_other_gpus_get_the_ampere_form_within_their_own_limits():
     (choice,) = planned(tir_kernels.gemm(m=4096, n=4096, k=4096), SM_89).choices
     case = choice.branch.case
     for config in case.candidates():
-        use = model.occupancy(case.problem, 4096, config, case.gpu)
+        use = timing.occupancy(case.problem, 4096, config, case.gpu)
         assert isinstance(config, Mma) and use.shared <= 99 * 1024
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import os
 from functools import partial
 from unittest import mock
 
@@ -19,14 +18,15 @@ from tvm.relax.frontend import nn
 
 import tirsched
 from tirsched import relax_ops, torch_ops
-from tirsched._measure.subject import Checker
+from tirsched._measure.checker import Checker
 from tirsched._measure.subjects import subject_for
+from tirsched._toolchain import cuda_compiler
 from tirsched._torch import eager
 from tirsched._torch.entry import entry_point
-from tirsched._torch.library import cuda_compiler
-from tirsched._torch.operator import OPERATORS
 from tirsched._torch.workspace import kept
-from tirsched._workload import KERNELS, parse_workload
+from tirsched._workload import parse_workload
+from tirsched.tir_kernels._operator import OPERATORS
+from tirsched.tir_kernels._spec import KERNELS
 
 HEADS = "heads=4,kv_heads=2,dim=16"
 SCAN = "batch=2,heads=2,dim=8,state=64"
@@ -95,6 +95,7 @@ def counting(name):
 
 def test_every_kernel_has_a_case():
     assert {text.partition(":")[0] for text in CASES} == set(KERNELS)
+    assert set(KERNELS) <= set(OPERATORS) & set(tirsched.tir_kernels.__all__)
 
 
 @both_devices
@@ -276,6 +277,8 @@ def test_a_strided_state_is_refused_since_a_copy_would_lose_the_update():
 
 def test_operators_show_their_signatures():
     for module in (torch_ops, relax_ops):
+        assert set(module.__all__) == set(OPERATORS)
+        assert all(getattr(module, name).__doc__ for name in OPERATORS)
         assert list(inspect.signature(module.gemv).parameters) == ["x", "w", "layout"]
 
 
@@ -295,15 +298,15 @@ def test_a_second_process_and_a_new_length_compile_nothing(device, tmp_path, mon
     monkeypatch.setenv("TIRSCHED_CACHE", str(tmp_path / "a cache"))
     for turn in ("first", "again"):
         run_python("-c", SECOND_PROCESS, device, turn)
-    assert len(os.listdir(tmp_path / "a cache")) == 1
+    assert len(list((tmp_path / "a cache").glob("*.so"))) == 1
 
 
 @both_devices
 def test_a_truncated_file_is_built_again(device, tmp_path, monkeypatch):
     monkeypatch.setenv("TIRSCHED_CACHE", str(tmp_path))
     run_python("-c", SECOND_PROCESS, device, "first")
-    (path,) = tmp_path.iterdir()
-    path.write_bytes(path.read_bytes()[:5000])
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_bytes()[:5000])
     for turn in ("first", "again"):
         run_python("-c", SECOND_PROCESS, device, turn)
 
@@ -323,14 +326,14 @@ def test_a_call_works_without_the_cache_and_says_why(columns, cause, device, tmp
         "TIRSCHED_CACHE", str(tmp_path / "file" / "in" if columns == 4 else tmp_path)
     )
     if columns == 3:
-        monkeypatch.setattr(tvm.runtime.Executable, "export_library", half_written)
+        monkeypatch.setattr(tvm.runtime.Module, "export_library", half_written)
     if columns == 5:
         monkeypatch.setattr(tvm.support.cc, "get_cc", lambda: None)
     with pytest.warns(UserWarning, match=f"kernels are not cached in .*{cause}"):
         assert torch.equal(
             torch_ops.gemv(X.to(device), W[:columns].to(device)).cpu(), X[:, :columns]
         )
-    assert os.listdir(tmp_path) == ["file"]
+    assert not [path for path in tmp_path.iterdir() if path.is_dir() or path.suffix == ".so"]
 
 
 @pytest.mark.parametrize("name", ["TVM_CUDA_NVRTC_EXTRA_OPTS", "TVM_CUDA_PTXAS_REG_LEVEL"])

@@ -22,7 +22,7 @@ import tirsched
 from tirsched import relax_ops, schedules, tir_kernels
 from tirsched._plan import cuda_source
 from tirsched._toolchain import compile_source
-from tirsched.schedules._expr import rewrite
+from tirsched.schedules.core.expr import rewrite
 
 
 def module(body, *shapes):
@@ -51,8 +51,8 @@ def test_a_linear_layer_is_one_kernel_with_no_transpose(rows, kinds, target):
     )
     (kernel,) = kernels(tirsched.pipeline(target)(mod))
     chosen = " ".join(kernel.attrs["tirsched.chosen"])
-    assert {kind for kind in ("gemv", "gemm") if f'"kind":"{kind}"' in chosen} == kinds
-    assert '"layout":"kn"' not in chosen
+    assert {kind for kind in ("gemv", "gemm") if f"{kind}:" in chosen} == kinds
+    assert "layout=kn" not in chosen
 
 
 def test_a_stock_rule_that_raises_passes_its_function_on():

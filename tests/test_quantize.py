@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from tirsched._measure.gemv import dequantize_q4
+from tirsched._measure.references.gemv import dequantize_q4
 from tirsched.tir_kernels import quantize_q4
 
 

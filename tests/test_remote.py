@@ -20,8 +20,8 @@ from tirsched._cli import _parser
 from tirsched._logs.folder import FAILED_SECONDS, RECORDS, read_manifest
 from tirsched._logs.reader import read_records
 from tirsched._plan import plan
-from tirsched.schedules._hardware import with_sms
-from tirsched.schedules._rule import no_logs
+from tirsched.schedules.core.choice import no_logs
+from tirsched.schedules.core.targets import with_sms
 
 
 class Farm(ExitStack):

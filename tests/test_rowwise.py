@@ -18,9 +18,9 @@ from tvm import relax, te, tirx, topi
 from tvm.relax.frontend.nn.llm import _page_kernels, position_embedding
 from user_functions import legalized
 
-from tirsched._measure.subject import allowed_error, largest_error
-from tirsched.schedules._rowwise.rule import RowWise
-from tirsched.schedules._rule import choose
+from tirsched._measure.checker import allowed_error, largest_error
+from tirsched.schedules.core.rule import choose
+from tirsched.schedules.rowwise.rule import RowWise
 
 nn, ROWS = relax.op.nn, tirx.Var("rows", "int64")
 

@@ -1,22 +1,23 @@
-import json
 import shutil
 import sys
 
 import pytest
-import tvm
-import tvm_ffi
 from fake_gpu import FakeGpu
-from support import ROOT
+from support import ROOT, assert_builds
 from tvm.s_tir import meta_schedule as ms
 
-from tirsched import schedules
 from tirsched._logs.folder import read_manifest
 from tirsched._logs.reader import lookup_in, read_records
-from tirsched._plan import cuda_source, plan
+from tirsched._plan import plan
+from tirsched._report import kernels_of
 from tirsched._targets import NAMED, target_for
 from tirsched._workload import parse_workload
+from tirsched.schedules._families import rules_with
+from tirsched.schedules.core.log_format import encode
+from tirsched.schedules.core.rule import choose
 
 sys.path.append(str(ROOT / "benchmarks"))
+import models
 from ship_logs import KEPT, ship
 
 SHIPPED = ROOT / "tuning_logs"
@@ -27,57 +28,55 @@ def stock_records(folder):
     return ms.database.JSONDatabase(work_dir=str(folder)).get_all_tuning_records()
 
 
-@pytest.mark.filterwarnings("error:.*skipped")
 @pytest.mark.parametrize("name, arch", [("h100", "sm_90"), ("a100", "sm_80")])
-@pytest.mark.parametrize(
-    "share", [0, *(pytest.param(share, marks=pytest.mark.slow) for share in range(1, SHARES))]
-)
-def test_they_load_in_tvm_and_their_best_records_build(name, arch, share):
+def test_they_load_in_stock_tvm(name, arch):
     for run in read_manifest(SHIPPED / name)["runs"]:
         assert run["arch"] == arch
         assert name.upper() in run["gpu"] or "ranked on" in run["note"]
-    records = sorted(stock_records(SHIPPED / name), key=lambda record: -float(record.run_secs[0]))
-    best = {tvm_ffi.structural_hash(record.workload.mod): record for record in records}
-    assert len(best) >= 10
-    for record in list(best.values())[share::SHARES]:
-        func, target = record.workload.mod["main"], record.target
-        sources = [choice.source for choice in plan(func, target, lookup_in(None)).choices]
-        assert any(source.startswith(f"shipped {name}") for source in sources)
-        sch = tvm.s_tir.Schedule(record.workload.mod)
-        record.trace.apply_to_schedule(sch, remove_postproc=False)
-        choices = json.loads(str(record.trace.insts[1].inputs[1]))
-        replayed = schedules.lower(target)(sch.mod)["main"]
-        assert all(
-            f"{p} {c} trace" in replayed.attrs["tirsched.chosen"] for p, c in choices.items()
-        )
-        with target:  # a model's functions are private
-            built = tvm.compile(replayed.with_attr("global_symbol", "main"), target)
-        assert "__global__" in cuda_source(built)
+    assert len(stock_records(SHIPPED / name)) == len(read_records(SHIPPED / name)) > 100
+
+
+def rows_for(name):
+    texts = (ROOT / "benchmarks" / "workloads.txt").read_text().split()
+    return [text for text in texts if name == "h100" or not ("fp8" in text or "float8" in text)]
 
 
 @pytest.mark.parametrize("name", NAMED)
-def test_they_cover_the_benchmarks_rows(name):
-    for text in (ROOT / "benchmarks" / "workloads.txt").read_text().split():
-        if name == "h100" or not ("fp8" in text or "float8" in text):
-            func = parse_workload(text).func()
-            (choice,) = plan(func, target_for(name), lookup_in(None)).choices
-            assert choice.source.startswith(f"shipped {name}"), text
+def test_each_record_is_legal_for_a_row_or_a_model(name, monkeypatch):
+    for config in models.CONFIGS.values():
+        monkeypatch.setattr(config, "num_hidden_layers", 1)
+    target, funcs = target_for(name), [parse_workload(text).func() for text in rows_for(name)]
+    funcs += [f for one in models.TUNED for f in kernels_of(models.module_of(one), target).values()]
+    rules = rules_with(lookup_in(None))
+    cases = [choice.branch.case for func in funcs for choice in choose(rules, func, target)]
+    by_problem = {encode(case.problem): case for case in cases}
+    for record in read_records(SHIPPED / name):
+        assert by_problem[record.problem].decode(record.config), record
+
+
+@pytest.mark.filterwarnings("error:.*skipped")
+@pytest.mark.parametrize("name", NAMED)
+@pytest.mark.parametrize(
+    "share", [0, *(pytest.param(share, marks=pytest.mark.slow) for share in range(1, SHARES))]
+)
+def test_they_cover_the_benchmarks_rows_and_build_cleanly(name, share):
+    for at, text in enumerate(rows_for(name)):
+        chosen = plan(parse_workload(text).func(), target_for(name), lookup_in(None))
+        assert chosen.choices[0].source.startswith(f"shipped {name}"), text
+        if at % SHARES == share:
+            assert_builds(chosen)
 
 
 def test_they_are_small():
-    files = {path.resolve() for path in SHIPPED.glob("*/*.json")}
-    assert sum(path.stat().st_size for path in files) < 2.5e6
+    assert sum(path.stat().st_size for path in SHIPPED.glob("*/*.json")) < 0.6e6
 
 
 @pytest.mark.slow
 def test_shipping_replaces_another_gpus_records_and_adds_to_its_own(tmp_path):
-    root = shutil.copytree(SHIPPED, tmp_path / "shipped", symlinks=True)
+    folder = shutil.copytree(SHIPPED / "a100", tmp_path / "shipped")
     for n, trials, records in ((64, KEPT + 1, KEPT), (32, 1, KEPT + 1)):
         best = FakeGpu().tune(tmp_path / str(n), trials, f"gemv:n={n},k=64@a100")
-        ship(tmp_path / str(n), root, "a100")
-        assert len(stock_records(root / "a100")) == records
-        assert min(best.values()) in [r.seconds * 1e6 for r in read_records(root / "a100")]
-    assert [run["gpu"] for run in read_manifest(root / "a100")["runs"]] == ["Fake H100"]
-    for ours, before in zip(*(stock_records(f / "h100") for f in (root, SHIPPED)), strict=True):
-        assert ours.run_secs == before.run_secs
-        assert tvm_ffi.structural_equal(ours.workload.mod, before.workload.mod)
+        ship(tmp_path / str(n), folder)
+        assert len(stock_records(folder)) == records
+        assert min(best.values()) in [r.seconds * 1e6 for r in read_records(folder)]
+    assert [run["gpu"] for run in read_manifest(folder)["runs"]] == ["Fake H100"]

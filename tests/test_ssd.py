@@ -15,10 +15,10 @@ from support import (
 )
 
 from tirsched import tir_kernels
-from tirsched._measure.subject import Checker, largest_error
-from tirsched._measure.subjects import subject_for
+from tirsched._measure.checker import Checker, largest_error
+from tirsched._measure.subjects import peers_for, subject_for
 from tirsched._workload import parse_workload
-from tirsched.schedules._ssd.problem import Chunks, Fused, Rows
+from tirsched.schedules.scan.problem import Chunks, Fused, Rows
 
 TERMS = ["d=full", "z=1", "dt_bias=1", "softplus=1", "initial_states=1", "final_states=1"]
 EVERYTHING = ",".join(TERMS)
@@ -282,7 +282,10 @@ def test_against_mamba_ssm(kernel, options, monkeypatch):
     workload = parse_workload(scan(kernel, 700, f"{options},groups=2", 2, 8, 64, 128, 256))
     subject = subject_for(workload)
     checker = Checker(subject)
-    ours, theirs = checker.outputs(), subject.by_mamba(checker.inputs)
+    ours, theirs = (
+        checker.outputs(),
+        peers_for(workload, subject)["mamba-ssm"].call(*checker.inputs),
+    )
     kernel_on("cuda", workload.func())(*checker.inputs, *ours)
     for own, other, allowed in zip(
         ours, theirs if kernel == "ssd" else [theirs], checker.allowed, strict=True

@@ -8,11 +8,12 @@ from draws import Draw
 from emulator import emulated
 from support import A100, H100, guarded, planned, require_form, source_of, with_few_sms
 
-from tirsched._measure.subject import Checker
+from tirsched._measure.checker import Checker
 from tirsched._measure.subjects import subject_for
 from tirsched._toolchain import compile_source
-from tirsched._workload import KERNELS, parse_workload
-from tirsched.schedules._rule import encode
+from tirsched._workload import parse_workload
+from tirsched.schedules.core.log_format import encode
+from tirsched.tir_kernels._spec import KERNELS
 
 ROUNDS_ON_CPU, ROUNDS_ON_GPU = int(os.environ.get("STRESS_ROUNDS", "1")), 40
 each_kernel = pytest.mark.parametrize("kernel", KERNELS)

@@ -7,16 +7,26 @@ from emulator import emulated
 from support import A100, H100, both_devices, both_targets, require_form
 from tvm import tirx
 
-from tirsched.schedules import _blocks as blocks
-from tirsched.schedules import _expr as ex
-from tirsched.schedules._hardware import gpu_for
-from tirsched.schedules._product.description import Axes
-from tirsched.schedules._tiles import code, copy, launch, memory, mma, outlet, ring, tma, wgmma
-from tirsched.schedules._tiles.fragment import Fragment, across_row, fold
-from tirsched.schedules._tiles.order import Tiling
-from tirsched.schedules._tiles.shared import SharedTile
-from tirsched.schedules._tiles.shared_load import SharedLoad
-from tirsched.schedules._tiles.split_sum import sum_parts
+from tirsched.schedules.core import blocks, code
+from tirsched.schedules.core import expr as ex
+from tirsched.schedules.core.axes import Axes
+from tirsched.schedules.core.targets import gpu_for
+from tirsched.schedules.tiles import (
+    cp_async,
+    epilogue_store,
+    launch,
+    memory,
+    mma,
+    pipeline,
+    tma,
+    wgmma,
+)
+from tirsched.schedules.tiles.fragment import Fragment, across_row, fold
+from tirsched.schedules.tiles.multicast import MulticastLoad
+from tirsched.schedules.tiles.roles import WarpRoles
+from tirsched.schedules.tiles.scheduler import Tiling
+from tirsched.schedules.tiles.shared import SharedTile
+from tirsched.schedules.tiles.split_k import reduce_splits
 
 pytestmark = both_devices
 
@@ -48,7 +58,7 @@ def nans(*shape, dtype=torch.float32):
 
 
 def window(buffer):
-    return copy.Window(lambda i, j: buffer[i, j], *map(int, buffer.shape))
+    return cp_async.GlobalTile(lambda i, j: buffer[i, j], *map(int, buffer.shape))
 
 
 def layout(buffer):
@@ -58,9 +68,9 @@ def layout(buffer):
 
 def staged(cta, base, buffer, shape=None):
     tile = SharedTile.at(base, *(shape or map(int, buffer.shape)))
-    copy.Pieces(tile, cta.thread, cta.threads).load(window(buffer))
-    copy.commit()
-    copy.wait(0)
+    cp_async.Pieces(tile, cta.thread, cta.threads).load(window(buffer))
+    cp_async.commit()
+    cp_async.wait(0)
     if cta.gpu.hopper:
         code.ptx("fence.proxy.async.shared::cta")
     cta.sync()
@@ -87,7 +97,7 @@ def test_a_swizzled_tile_is_dense_and_free_of_bank_conflicts(columns, device):
 
 def test_an_asynchronous_copy_fills_the_edges_with_zeros(device):
     def body(cta, arena, x, out):
-        copy.Pieces(staged(cta, arena, x, (16, 96)), cta.thread, 64).store(window(out))
+        cp_async.Pieces(staged(cta, arena, x, (16, 96)), cta.thread, 64).store(window(out))
 
     x = whole_numbers(11, 72)
     out = run(body, [x, nans(16, 96, dtype=torch.half)], device, threads=64)
@@ -112,7 +122,7 @@ def test_a_fragment_knows_its_layout_and_reduces_rows(device):
 
 @both_targets
 @pytest.mark.parametrize("depth", [32, 128])
-def test_a_product_feeds_another_with_a_transposed_right_operand(depth, target, device):
+def test_a_product_goes_into_another_with_a_transposed_right_operand(depth, target, device):
     def body(cta, arena, q, k, v, out):
         q, k, v = (staged(cta, arena + at, t) for at, t in ((0, q), (16384, k), (24576, v)))
         first, second = (wgmma.accumulator(64, t, cta.warp, cta.lane) for t in (k.rows, v.columns))
@@ -138,21 +148,21 @@ def test_a_product_feeds_another_with_a_transposed_right_operand(depth, target, 
 
 
 @pytest.mark.parametrize("cluster", [1, 2])
-def test_a_ring_streams_more_tiles_than_it_has_slots(cluster, device):
+def test_a_pipeline_streams_more_tiles_than_it_has_slots(cluster, device):
     def body(cta, arena, x, out):
         tile = SharedTile.at(arena, 24, 64)
-        load = SharedLoad(cta, layout(x), tile, cluster, clipped=False)
-        slots = ring.Ring(cta, 2, 4, cluster)
-        roles = ring.Roles(cta)
-        ring.publish_barriers(cta)
+        load = MulticastLoad(cta, layout(x), tile, cluster, clipped=False)
+        slots = pipeline.Pipeline(cta, 2, 4, cluster)
+        roles = WarpRoles(cta)
+        pipeline.publish_barriers(cta)
         at = slots.start()
         with roles.producer(), code.when(roles.warp == 0), launch.one_lane():  # noqa: SIM117
             with code.loop(5, "step") as step:
-                full = slots.claim(at, load.size(step * 24))
+                full = slots.producer_acquire(at, load.size(step * 24))
                 load.start(at.slot * tile.size, step * 24, 0, {}, full, cta.rank, 0b11)
                 at.advance()
         with roles.consumer(), code.loop(5, "step") as step:
-            slots.await_full(at)
+            slots.wait_full(at)
             piece = (cta.thread - 128) % 24, roles.consumer_warp * 16
             cursor = tile.moved(at.slot * tile.size).cursor(*piece)
             words = memory.load_shared(cursor.address(), 4)
@@ -168,15 +178,15 @@ def test_a_ring_streams_more_tiles_than_it_has_slots(cluster, device):
 
 
 @both_targets
-def test_the_outlet_stores_strips_and_clips_them(target, device):
+def test_the_epilogue_stores_strips_and_clips_them(target, device):
     def body(cta, arena, out):
         tile = Fragment.empty(1, 120, cta.lane, 0)
         tile.update(lambda row, column, _: ex.cast("float32", row * 120 + column))
-        way = outlet.Outlet(cta, arena, 2, by_tma=cta.gpu.hopper)
-        for first, width in outlet.strips(120):
+        way = epilogue_store.EpilogueStore(cta, arena, 2, by_tma=cta.gpu.hopper)
+        for first, width in epilogue_store.strips(120):
             way.put(
                 tile.rounded("float16", 0, first, width),
-                copy.Window(lambda i, j, first=first: out[i, first + j], 13, 104 - first),
+                cp_async.GlobalTile(lambda i, j, first=first: out[i, first + j], 13, 104 - first),
                 lambda strip, first=first: tma.TensorMap(cta, layout(out), 16, strip.columns).store(
                     strip, 0, first, {}
                 ),
@@ -193,7 +203,9 @@ def test_partial_sums_meet(across_cluster, device):
         part = cta.rank if across_cluster else cta.warp
         tile = Fragment.empty(1, 32, cta.lane, 0)
         tile.update(lambda row, column, _: ex.cast("float32", x[part, row, column]))
-        write(sum_parts(tile, 4, part, cta.lane, 32, arena, cta.sync_cluster, across_cluster), out)
+        write(
+            reduce_splits(tile, 4, part, cta.lane, 32, arena, cta.sync_cluster, across_cluster), out
+        )
         cta.sync_cluster()
 
     x, launch_shape = whole_numbers(4, 16, 32), (32, 4, 4) if across_cluster else (128, 1, 1)

@@ -7,11 +7,12 @@ import sys
 import time
 import types
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import tvm
-from support import H100, ROOT, planned, relax_module, source_of
+from support import H100, ROOT, cuda_sources, planned, relax_module, source_of
 from tvm import relax
 from tvm.s_tir import meta_schedule as ms
 
@@ -24,9 +25,10 @@ from tirsched._toolchain import compile_source
 from tirsched._tuning.builder import Builder
 from tirsched._tuning.runner import LocalGpu, Runner, this_machine
 from tirsched._tuning.worker import TaskFailed, Worker
-from tirsched.schedules._gemv.problem import Mma
-from tirsched.schedules._rule import encode
 from tirsched.schedules._space import with_choices
+from tirsched.schedules.core.log_format import encode
+from tirsched.schedules.core.rule import realise
+from tirsched.schedules.products.gemv.problem import Mma
 
 
 def test_a_crash_or_a_hang_costs_one_task():
@@ -47,7 +49,7 @@ def test_the_builder_rejects_a_candidate_that_spills(tmp_path):
     starved = Mma(warps=8, tiles=4, unroll=4, prefetch=0, registers=32)
     choice = planned(func).choices[0]
     good = with_choices(func, {encode(choice.branch.case.problem): encode(choice.config)}).mod
-    bad = tvm.IRModule({"main": choice.branch.case.schedule(starved).mod["main"]})
+    bad = tvm.IRModule({"main": realise(func, [replace(choice, config=starved)])})
     with closing(Worker()) as worker:
         inputs = [ms.builder.BuilderInput(mod, H100) for mod in (bad, good)]
         rejected, built = Builder([worker], tmp_path, 90).build(inputs)
@@ -130,7 +132,7 @@ def test_the_space_plugs_into_tune_relax(tmp_path, without_a_gpu):
     with H100, database:
         replayed = relax.transform.MetaScheduleApplyDatabase()(fused)
     executable = tvm.compile(replayed, H100, relax_pipeline=tirsched.pipeline(H100))
-    source = executable.mod.imports[0].imports[0].inspect_source("cuda")
+    source = "".join(cuda_sources(executable))
     assert "griddepcontrol" in source and "softmax_kernel" in source
 
 

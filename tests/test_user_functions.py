@@ -25,7 +25,7 @@ from user_functions import (
     scaled_activations,
 )
 
-from tirsched.schedules._gemm.problem import Wgmma
+from tirsched.schedules.products.gemm.problem import Wgmma
 
 
 def assert_right(kernel, func, meaning, m, device):

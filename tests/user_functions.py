@@ -5,7 +5,7 @@ import tvm
 from tvm import relax, te, tirx, topi
 from tvm.script import tirx as T
 
-from tirsched._measure.gemv import dequantize_q4
+from tirsched._measure.references.gemv import dequantize_q4
 
 
 def _linear(x, w, accumulate="float32", name="matmul"):

@@ -26,7 +26,7 @@ def when(condition: Expr, body: Stmt) -> Stmt:
     return tirx.IfThenElse(condition, body, None)
 
 
-def require(condition: Expr, message: str) -> Stmt:
+def host_check(condition: Expr, message: str) -> Stmt:
     # The Python wrapper misnames its first two arguments.
     return tirx.AssertStmt(condition, ir.StringImm("ValueError"), [ir.StringImm(message)])
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import tvm
 
 import tirsched
+from tirsched._build.progress import building
 from tirsched._logs.folder import read_manifest, shipped_folders
 from tirsched._logs.reader import lookup_in, read_records
 from tirsched._measure import require_torch
@@ -19,8 +20,9 @@ from tirsched._toolchain import compile_source, cuda_version, require_host_compi
 from tirsched._tuning.remote import tracker_address
 from tirsched._tuning.runner import LocalGpu, this_machine
 from tirsched._tuning.server import serve
-from tirsched._workload import KERNELS, is_model, parse_model, parse_workload
-from tirsched.schedules._rule import no_logs
+from tirsched._workload import is_model, parse_model, parse_workload
+from tirsched.schedules.core.choice import no_logs
+from tirsched.tir_kernels._spec import KERNELS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,7 +50,7 @@ def _warn(message: Warning | str, *place: object, **more: object) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tirsched", description=tirsched.__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    workload = f"KERNEL:key=value,... with a kernel among {', '.join(KERNELS)}"
+    workload = f"KERNEL:key=value,... with a kernel among {', '.join(sorted(KERNELS))}"
     info = commands.add_parser("info", help="versions, the GPU and the shipped logs")
     show = commands.add_parser("show", help="explain a workload's schedule, or print a stage of it")
     build = commands.add_parser("compile", help="build a shared library; needs no GPU")
@@ -100,7 +102,7 @@ def _info(arguments: argparse.Namespace) -> None:
     gpu = present_gpu()
     print(f"tirsched {tirsched.__version__}, TVM {tvm.__version__}")
     print(f"GPU: {gpu} (sm_{present_arch()})" if gpu else "GPU: none")
-    print(f"kernels: {', '.join(KERNELS)}")
+    print(f"kernels: {', '.join(sorted(KERNELS))}")
     for folder in shipped_folders():
         problems = {record.problem for record in read_records(folder)}
         print(f"logs: {folder.name}, {len(problems)} workloads, in {folder}")
@@ -133,8 +135,10 @@ def _show(arguments: argparse.Namespace) -> None:
     # With a stage, standard output holds that text alone.
     print(chosen.explain(), file=sys.stderr if arguments.stage else sys.stdout)
     if arguments.stage == "cuda":
-        with chosen.target:
-            print(cuda_source(chosen.build()))
+        with chosen.target, building(1) as bar:
+            source = cuda_source(chosen.build())
+            bar.update()
+        print(source)
     elif arguments.stage:
         print((chosen.func if arguments.stage == "tir" else chosen.scheduled).script())
 
@@ -144,9 +148,11 @@ def _compile(arguments: argparse.Namespace) -> None:
     if output.suffix != ".so" or not output.parent.is_dir():
         raise ValueError(f"-o must be a .so file in a folder that exists, got {output}")
     require_host_compiler()
-    with chosen.target:
+    with chosen.target, building(2) as bar:
         library = chosen.build()
-    compiled = compile_source(cuda_source(library), chosen.choices[0].branch.case.gpu.arch)
+        bar.update()
+        compiled = compile_source(cuda_source(library), chosen.choices[0].branch.case.gpu.arch)
+        bar.update()
     library.export_library(str(output))
     print(chosen.explain())
     print(f"wrote {output}: {', '.join(map(str, compiled.registers))} registers")
@@ -181,9 +187,9 @@ def _bench(arguments: argparse.Namespace) -> None:
 
     print(present_gpu())
     for workload in workloads:
-        row, peers = measure(workload, lookup, arguments.symbolic)
+        row = measure(workload, lookup, arguments.symbolic)
         beside = ", ".join(
-            f"{name} {us:.2f} us ({us / row['us']:.2f}x)" for name, us in peers.items()
+            f"{name} {us:.2f} us ({us / row['us']:.2f}x)" for name, us in row["peers"].items()
         )
         print(
             f"{workload.text}  {row['us']:.2f} us  {beside}  error {row['error']:.1e}", flush=True

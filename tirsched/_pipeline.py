@@ -7,6 +7,7 @@ from tvm.relax.backend.cuda import pipeline as cuda
 from tvm.s_tir import dlight
 from tvm.target import Target
 
+from tirsched._build.functions import with_ours_built
 from tirsched._logs.folder import PathLike
 from tirsched._logs.reader import lookup_in
 from tirsched._relax.attention import legalize_attention
@@ -15,13 +16,13 @@ from tirsched._relax.passes import rewrite_kernels
 from tirsched._relax.precision import legalize_in_float32, widen_running_sums
 from tirsched._relax.transposes import fuse_transposed_weights
 from tirsched._toolchain import use_pip_cuda
-from tirsched.schedules._expr import find
 from tirsched.schedules._families import rules_with
-from tirsched.schedules._math import accurate_kernels, accurate_on_cpu, kernels_in
-from tirsched.schedules._rule import CHOSEN
 from tirsched.schedules._space import lower
-from tirsched.schedules._stock import Stock
-from tirsched.schedules._sums import with_float32_sums
+from tirsched.schedules.core.accuracy import accurate_kernels, accurate_on_cpu, kernels_in
+from tirsched.schedules.core.expr import find
+from tirsched.schedules.core.rule import CHOSEN, TemplateRule
+from tirsched.schedules.core.stock import Stock
+from tirsched.schedules.core.sums import with_float32_sums
 
 _BACKENDS = {"cuda": cuda, "llvm": cpu}
 
@@ -34,21 +35,29 @@ def pipeline(target: Target | str, *, logs: PathLike | None = None) -> tvm.trans
     """
     resolved, lookup = Target(target), lookup_in(logs)
     passes, backend = [into_kernels(resolved)], _BACKENDS[resolved.kind.name]
-    if backend is cuda:
-        use_pip_cuda()
+    if backend is cpu:
         passes += [
-            rewrite_kernels(_accurate_unless_ours, "tirsched.accurate"),
-            lower(resolved),
-            dlight.ApplyDefaultSchedule(*rules_with(lookup), Stock()),
-            tvm.transform.module_pass(
-                _require_kernels, opt_level=0, name="tirsched.require_kernels"
-            ),
+            rewrite_kernels(accurate_on_cpu, "tirsched.accurate"),
+            defer_to_stock_attention(),
         ]
-    else:
-        passes.append(rewrite_kernels(accurate_on_cpu, "tirsched.accurate"))
-    passes.append(defer_to_stock_attention())
     passes += [*backend.dataflow_lower_passes(resolved), *backend.finalize_passes(resolved)]
+    if backend is cuda:  # last, when each function has its final symbol
+        use_pip_cuda()
+        passes += [rewrite_kernels(_accurate_unless_ours, "tirsched.accurate"), lower(resolved)]
+        passes.append(_schedule_and_build(resolved, rules_with(lookup)))
     return _under(resolved, passes, "tirsched.pipeline")
+
+
+def _schedule_and_build(target: Target, rules: list[TemplateRule]) -> tvm.transform.Pass:
+    def schedule(mod: tvm.IRModule) -> tvm.IRModule:
+        mod = dlight.ApplyDefaultSchedule(*rules, Stock())(mod)
+        _require_kernels(mod)
+        return defer_to_stock_attention()(mod)
+
+    def run(mod: tvm.IRModule, ctx: tvm.transform.PassContext) -> tvm.IRModule:
+        return schedule(with_ours_built(mod, target, rules, schedule))
+
+    return tvm.transform.module_pass(run, opt_level=0, name="tirsched.schedule_and_build")
 
 
 def into_kernels(target: Target) -> tvm.transform.Pass:
@@ -85,7 +94,7 @@ def _accurate_unless_ours(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func if CHOSEN in func.attrs else accurate_kernels(func)
 
 
-def _require_kernels(mod: tvm.IRModule, ctx: tvm.transform.PassContext) -> tvm.IRModule:
+def _require_kernels(mod: tvm.IRModule) -> None:
     """TVM would build a function without threads as host code, over the GPU's memory."""
     for name, func in mod.functions_items():
         if not isinstance(func, tirx.PrimFunc) or func.attrs.get("tirx.is_host_func"):
@@ -97,7 +106,6 @@ def _require_kernels(mod: tvm.IRModule, ctx: tvm.transform.PassContext) -> tvm.I
                 f"{name.name_hint} gets no GPU kernel: neither tirsched's rules nor stock Dlight"
                 " can schedule it; tirsched.report says why"
             )
-    return mod
 
 
 def _under(target: Target, passes: list[tvm.transform.Pass], name: str) -> tvm.transform.Pass:

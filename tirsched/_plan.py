@@ -8,7 +8,9 @@ from tvm import tirx
 from tvm.target import Target
 
 from tirsched.schedules._families import rules_with
-from tirsched.schedules._rule import Choice, Lookup, choose, encode, realise
+from tirsched.schedules.core.choice import Choice, Lookup, without_spare_kernels
+from tirsched.schedules.core.log_format import encode
+from tirsched.schedules.core.rule import choose, realise
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Plan:
 
     @cached_property
     def scheduled(self) -> tirx.PrimFunc:
-        return realise(self.func, self.choices).mod["main"].with_attr("tirx.is_scheduled", True)
+        return realise(self.func, self.choices).with_attr("tirx.is_scheduled", True)
 
     def build(self) -> tvm.runtime.Executable:
         """Outside a `with target`, TVM compiles for the GPU that is present."""
@@ -49,7 +51,7 @@ def plan(func: tirx.PrimFunc, target: Target, lookup: Lookup) -> Plan:
     if not choices:
         why = "; ".join(dict.fromkeys(filter(None, reasons)))
         raise ValueError(f"no rule has a kernel for this workload on {target.attrs['arch']}: {why}")
-    return Plan(func, target, choices)
+    return Plan(func, target, without_spare_kernels(choices))
 
 
 def cuda_source(executable: tvm.runtime.Executable) -> str:

@@ -11,8 +11,10 @@ from tirsched._logs.reader import lookup_in
 from tirsched._pipeline import into_kernels
 from tirsched._relax.cache import LEFT
 from tirsched.schedules._families import rules_with
-from tirsched.schedules._rule import Rule, choose, encode
-from tirsched.schedules._stock import stock_schedule
+from tirsched.schedules.core.choice import without_spare_kernels
+from tirsched.schedules.core.log_format import encode
+from tirsched.schedules.core.rule import TemplateRule, choose
+from tirsched.schedules.core.stock import stock_schedule
 
 
 def report(mod: tvm.IRModule, target: Target | str, *, logs: PathLike | None = None) -> str:
@@ -32,16 +34,15 @@ def kernels_of(mod: tvm.IRModule, target: Target) -> dict[str, tirx.PrimFunc]:
     return dict(sorted((g.name_hint, f) for g, f in functions if isinstance(f, tirx.PrimFunc)))
 
 
-def _fate(func: tirx.PrimFunc, target: Target, rules: list[Rule]) -> Iterator[str]:
+def _fate(func: tirx.PrimFunc, target: Target, rules: list[TemplateRule]) -> Iterator[str]:
     if func.attrs.get("tirx.is_scheduled"):
         yield "kept as it is"
         yield str(func.attrs.get(LEFT, "it came with a schedule"))
         return
     reasons: list[str] = []
-    for rule in rules:
-        if choices := choose([rule], func, target, reasons):
-            yield f"tirsched {type(rule).__name__}"
-            yield from (f"{encode(c.branch.case.problem)} from {c.source}" for c in choices)
-            return
+    if choices := without_spare_kernels(choose(rules, func, target, reasons)):
+        yield f"tirsched {choices[-1].branch.case.family}"
+        yield from (f"{encode(c.branch.case.problem)} from {c.source}" for c in choices)
+        return
     yield f"stock Dlight {stock_schedule(func, target)[0]}"
     yield "; ".join(dict.fromkeys(filter(None, reasons)))

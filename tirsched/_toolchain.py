@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tvm.support import cc, nvcc
 
+_COMPILER_SETTINGS = ("TVM_CUDA_", "TVM_KERNEL_", "NVCC_", "CUDA_PATH")  # variables' prefixes
 # NVRTC has no standard headers, and TVM's kernels expect these from them.
 _PREAMBLE = """
 #include <cuda/std/cstdint>
@@ -100,3 +101,11 @@ def compile_source(source: str, arch: int) -> Compiled:
         return Compiled(bytes(cubin), log.decode())
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def cuda_compiler() -> list[object]:
+    """All that decides what the same source compiles to."""
+    use_pip_cuda()
+    settings = sorted(item for item in os.environ.items() if item[0].startswith(_COMPILER_SETTINGS))
+    nvcc = shutil.which("nvcc")
+    return [cuda_version(), nvcc and os.path.realpath(nvcc), settings]

@@ -4,7 +4,6 @@ Either may end in `@a100`.
 """
 
 import contextlib
-import inspect
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +12,8 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tirsched import tir_kernels
+from tirsched.tir_kernels._spec import KERNELS
 
-KERNELS = [name for name in tir_kernels.__all__ if not name.startswith(("quantize", "ssd_stages"))]
 _WORDS: dict[str, Any] = {
     "none": None,
     "true": True,
@@ -38,19 +36,15 @@ class Workload:
     form: str | None  # "a100" asks for the Ampere form on whatever GPU is present
 
     def func(self, symbolic: bool = False) -> tirx.PrimFunc:
-        """The kernel. `symbolic` leaves its lengths open, as a model does."""
-        lengths = dict.fromkeys(self._lengths) if symbolic else {}
-        return getattr(tir_kernels, self.kernel)(**self.arguments | lengths)
+        """The kernel. `symbolic` leaves its lengths open, as a model does, but not its batch."""
+        spec = KERNELS[self.kernel]
+        lengths = {name: None for name in spec.lengths if symbolic and name != "batch"}
+        return spec.make(**self.arguments | lengths)
 
     def require_sizes(self) -> None:
-        for name in (*self._lengths, "batch"):
-            if self.arguments.get(name, 1) is None:
+        for name in KERNELS[self.kernel].lengths:
+            if self.arguments[name] is None:
                 raise ValueError(f"{self.text}: {name} needs a value here, to make inputs with")
-
-    @property
-    def _lengths(self) -> list[str]:
-        parameters = inspect.signature(getattr(tir_kernels, self.kernel)).parameters
-        return [name for name in ("m", "q_len", "kv_len", "seq") if name in parameters]
 
 
 @dataclass(frozen=True)
@@ -91,20 +85,33 @@ def _parse(text: str) -> Workload:
         raise ValueError(f"the only suffix is @a100, got @{form}")
     kernel, _, pairs = (part.strip() for part in spec.partition(":"))
     if kernel not in KERNELS:
-        raise ValueError(f"the kernel must be one of {', '.join(KERNELS)}, got {kernel!r}")
+        raise ValueError(f"the kernel must be one of {', '.join(sorted(KERNELS))}, got {kernel!r}")
     given: dict[str, Any] = {}
     for pair in filter(str.strip, _BETWEEN_PAIRS.split(pairs)):
         key, equals, value = (part.strip() for part in pair.partition("="))
         if not equals or key in given:
             raise ValueError(f"expected key=value with each key once, got {pair!r}")
         given[key] = _value(value)
-    signature = inspect.signature(getattr(tir_kernels, kernel))
     try:
-        bound = signature.bind(**given)
+        arguments = KERNELS[kernel].checked(given)
     except TypeError as error:
-        raise ValueError(f"{error}; {kernel} takes {', '.join(signature.parameters)}") from None
-    bound.apply_defaults()
-    return Workload(text.strip(), kernel, dict(bound.arguments), form or None)
+        raise ValueError(f"{error}; {kernel} takes {', '.join(KERNELS[kernel].options)}") from None
+    return Workload(text.strip(), kernel, arguments, form or None)
+
+
+def workload_of(kernel: str, arguments: dict[str, Any]) -> Workload:
+    """Arguments that the kernel lacks are dropped, and open lengths get their typical values."""
+    if kernel not in KERNELS:
+        raise ValueError("tir_kernels has no kernel like it")
+    spec = KERNELS[kernel]
+    given = spec.defaults | spec.known(arguments)
+    given |= {name: given.get(name) or length.typical for name, length in spec.lengths.items()}
+    pairs = [
+        f"{name}={value}".replace(" ", "").replace("'", "")
+        for name, value in spec.known(given).items()
+        if (name, value) not in spec.defaults.items()
+    ]
+    return parse_workload(f"{kernel}:{','.join(pairs)}")
 
 
 def _value(text: str) -> Any:

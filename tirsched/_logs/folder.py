@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tirsched import tuning_logs
+from tirsched.schedules.core.log_format import FORMAT
 
-FORMAT = 1
 MANIFEST = "manifest.json"
 WORKLOADS = "database_workload.json"
 RECORDS = "database_tuning_record.json"
@@ -42,9 +42,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def numbered_lines(path: Path) -> list[tuple[int, bytes]]:
     """The lines that are not blank. They stay bytes, so that damage to one spares the others."""
     data = path.read_bytes() if path.exists() else b""
-    # A crash can leave zeros at the start, which are damage and no encoding.
-    encoding = json.detect_encoding(data.lstrip(b"\0"))
-    if not encoding.startswith("utf-8"):
+    encoding = json.detect_encoding(data)
+    # Damage at the start can look like another encoding, but puts no zero after a later comma.
+    if not encoding.startswith("utf-8") and b",\0" in data:
         raise ValueError(f"{path} must be saved as UTF-8, and is {encoding[:6].upper()}")
     lines = data.removeprefix(codecs.BOM_UTF8).splitlines()
     return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]

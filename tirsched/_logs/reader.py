@@ -17,9 +17,10 @@ from tirsched._logs.folder import (
     read_manifest,
     shipped_folders,
 )
-from tirsched.schedules._hardware import arch_number
-from tirsched.schedules._rule import Lookup, Stored
 from tirsched.schedules._space import CHOICES
+from tirsched.schedules.core.choice import Lookup, Stored
+from tirsched.schedules.core.log_migration import read_choices
+from tirsched.schedules.core.targets import arch_number
 
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
@@ -55,8 +56,8 @@ def _parse(line: bytes, number: int) -> Iterator[Record]:
         if not seconds > 0:
             raise ValueError(f"its time is {seconds}")
         # A trace wraps a string in quotes, to tell it from the name of a variable.
-        for problem, config in json.loads(choices[1:-1]).items():
-            yield Record(problem, arch_number(target["arch"]), str(config), seconds, number)
+        for problem, config in read_choices(choices[1:-1]).items():
+            yield Record(problem, arch_number(target["arch"]), config, seconds, number)
 
 
 def _report_damaged_workloads(path: Path) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from tvm.s_tir import meta_schedule as ms
 
 from tirsched._logs.folder import MANIFEST, RECORDS, WORKLOADS, numbered_lines, read_manifest
+from tirsched.schedules.core.log_format import FORMAT
 
 
 class LogWriter:
@@ -27,10 +28,10 @@ class LogWriter:
                     f"logs: {self.folder} has times from {earlier.get('gpu')}, which cannot be"
                     f" ranked with times from {run['gpu']}; use another folder"
                 )
-        if run not in manifest["runs"]:
-            manifest["runs"].append(run)
+        runs = manifest["runs"] + [run] * (run not in manifest["runs"])
+        if (noted := manifest | {"format": FORMAT, "runs": runs}) != manifest:
             draft = self.folder / f"{MANIFEST}.new"
-            draft.write_text(json.dumps(manifest, indent=2) + "\n")
+            draft.write_text(json.dumps(noted, indent=2) + "\n")
             draft.replace(self.folder / MANIFEST)
 
     def add(self, record: ms.database.TuningRecord) -> None:

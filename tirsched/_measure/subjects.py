@@ -1,31 +1,43 @@
-"""Each kernel's `Subject`."""
+"""Each kernel's reference, and its peers."""
 
-from tirsched._measure.attention import Attention
-from tirsched._measure.gemm import Gemm, GroupedGemm
-from tirsched._measure.gemv import Gemv, MoeGemv
-from tirsched._measure.low_precision import GemmFp8, GemmInt4
-from tirsched._measure.ssd import ChunkScan, Ssd, SsdStep
-from tirsched._measure.subject import Subject
+from collections.abc import Callable
+from typing import Any
+
+from tirsched._measure.peers import attention, low_precision, products, scan
+from tirsched._measure.peers.peer import Peer
+from tirsched._measure.references.attention import Attention
+from tirsched._measure.references.gemm import Gemm, GroupedGemm
+from tirsched._measure.references.gemv import Gemv, MoeGemv
+from tirsched._measure.references.low_precision import GemmFp8, GemmInt4
+from tirsched._measure.references.scan import ChunkScan, Ssd, SsdStep
+from tirsched._measure.references.subject import Subject
 from tirsched._workload import Workload
+from tirsched.tir_kernels._spec import KERNELS
 
-_SUBJECTS: dict[str, type[Subject]] = {
-    "attention": Attention,
-    "paged_attention": Attention,
-    "ssd": Ssd,
-    "chunk_scan": ChunkScan,
-    "ssd_step": SsdStep,
-    "gemm": Gemm,
-    "gemm_fp8": GemmFp8,
-    "grouped_gemm_fp8": GemmFp8,
-    "gemm_int4": GemmInt4,
-    "grouped_gemm": GroupedGemm,
-    "gemv": Gemv,
-    "gemv_q4": Gemv,
-    "moe_gemv": MoeGemv,
-    "moe_gemv_q4": MoeGemv,
+Peers = Callable[[Any, bool], dict[str, Peer]]  # of a subject, and whether it is the Ampere form
+SUBJECTS: dict[str, tuple[type[Subject], Peers]] = {
+    "attention": (Attention, attention.peers),
+    "paged_attention": (Attention, attention.peers),
+    "ssd": (Ssd, scan.of_ssd),
+    "chunk_scan": (ChunkScan, scan.of_chunk_scan),
+    "ssd_step": (SsdStep, scan.of_step),
+    "gemm": (Gemm, products.of_gemm),
+    "gemm_fp8": (GemmFp8, low_precision.of_fp8),
+    "grouped_gemm_fp8": (GemmFp8, low_precision.of_fp8),
+    "gemm_int4": (GemmInt4, low_precision.of_int4),
+    "grouped_gemm": (GroupedGemm, products.of_grouped_gemm),
+    "gemv": (Gemv, products.of_gemv),
+    "gemv_q4": (Gemv, products.of_gemv),
+    "moe_gemv": (MoeGemv, products.of_moe_gemv),
+    "moe_gemv_q4": (MoeGemv, products.of_moe_gemv),
 }
 
 
 def subject_for(workload: Workload, device: str = "cuda") -> Subject:
     workload.require_sizes()
-    return _SUBJECTS[workload.kernel](workload.arguments, device, workload.form == "a100")
+    workspace, arguments = KERNELS[workload.kernel].workspace, workload.arguments
+    return SUBJECTS[workload.kernel][0](arguments, device, workspace(arguments) if workspace else 0)
+
+
+def peers_for(workload: Workload, subject: Subject) -> dict[str, Peer]:
+    return SUBJECTS[workload.kernel][1](subject, workload.form == "a100")

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
-from tirsched._measure.subject import Call, Checker, Subject
+from tirsched._measure.checker import Call, Checker
+from tirsched._measure.references.subject import Subject
 
 _LEAST_READ_BYTES = 200e6  # four L2 caches
 _MOST_BYTES = 4 * 10**9

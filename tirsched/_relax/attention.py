@@ -8,12 +8,12 @@ import tvm
 from tvm import relax, te, tirx
 from tvm.relax import Expr, op
 
-from tirsched._operators.attention import attention
 from tirsched._relax.calls import described, emit, kernels_can_run
-from tirsched.schedules._hardware import round_up
-from tirsched.tir_kernels._arguments import HALF_DTYPES, one_of
-from tirsched.tir_kernels._attention import MAX_DIM
-from tirsched.tir_kernels._attention_meaning import POSITIONS
+from tirsched.tir_kernels._attention.meaning import POSITIONS
+from tirsched.tir_kernels._attention.operators import attention_operator
+from tirsched.tir_kernels._attention.spec import MAX_DIM
+from tirsched.tir_kernels._integers import round_up
+from tirsched.tir_kernels._options import HALF_DTYPES, one_of
 
 
 def legalize_attention() -> dict[str, Callable[[relax.BlockBuilder, relax.Call], Expr]]:
@@ -87,7 +87,7 @@ def _by_kernel(builder: relax.BlockBuilder, *tensors: Expr, **options: Any) -> E
         for tensor, size in zip(tensors, sizes, strict=True)
     ]
     options["scale"] = options.get("scale") or sizes[0] ** -0.5
-    (out,) = emit(builder, attention, *padded, **options)
+    (out,) = emit(builder, attention_operator, *padded, **options)
     return out if sizes[2] == dim else op.strided_slice(out, [rank - 1], [0], [sizes[2]])
 
 

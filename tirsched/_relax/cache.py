@@ -7,11 +7,11 @@ from tvm import ir, relax, tirx
 from tvm.relax.frontend.nn.llm.kv_cache import RopeMode
 
 from tirsched._relax.calls import kernels_can_run, private
-from tirsched.schedules._blocks import sequence, with_body
-from tirsched.schedules._expr import static
-from tirsched.schedules._product.stages import Declined, require
-from tirsched.schedules._tiles import code
-from tirsched.tir_kernels._cache import cache_attention
+from tirsched.schedules.core import code
+from tirsched.schedules.core.blocks import sequence, with_body
+from tirsched.schedules.core.declined import Declined, require
+from tirsched.schedules.core.expr import static
+from tirsched.tir_kernels._attention.cache import CACHE_ATTENTION
 
 LEFT = "tirsched.left"  # a stock function's attribute: why it was not replaced
 _STOCK = "tirsched.stock"  # our function's attribute: the stock one that takes what it does not
@@ -67,7 +67,7 @@ def defer_to_stock_attention() -> tvm.transform.Pass:
                 code.emit(call)
             with code.on_host_if(rotary_mode < 1):
                 code.emit(root.body)
-        return with_body(func, sequence(statements), root.alloc_buffers)
+        return with_body(func, sequence(statements), root.alloc_buffers).without_attr(_STOCK)
 
     return tirx.transform.prim_func_pass(deferring, opt_level=0, name="tirsched.defer_to_stock")
 
@@ -101,5 +101,5 @@ def _replacement(stock: tirx.PrimFunc, role: str, calls: list[relax.Call]) -> ti
     if role != "ragged":
         sizes = {"kv_heads": keys[2], "page": keys[3]}
     sizes |= {"heads": static(q.shape[1]), "dim": static(q.shape[2])}
-    ours = cache_attention(role=role, dtype=str(q.dtype), **sizes)
+    ours = CACHE_ATTENTION.make(role=role, dtype=str(q.dtype), **sizes)
     return private(ours).with_attr("global_symbol", symbol)

@@ -1,7 +1,5 @@
 """Calls of our kernels, as Relax expressions."""
 
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,19 +8,23 @@ from tvm import relax, tirx
 from tvm.relax.frontend import nn
 from tvm.target import Target
 
-from tirsched._operators.request import CHANGED, Request, Tensor, kernel_function, request_of
-from tirsched.schedules._hardware import gpu_for
-from tirsched.tir_kernels._arguments import IDENTITY
+from tirsched.schedules.core.targets import gpu_for
+from tirsched.tir_kernels._operator import (
+    Operator,
+    P,
+    TensorType,
+)
+from tirsched.tir_kernels._spec import LABEL, kernel_function
 
 _OPAQUE = 8  # an op pattern that FuseOps leaves alone
 
 
-def described(name: str, value: relax.Expr) -> Tensor:
+def described(name: str, value: relax.Expr) -> TensorType:
     shape = getattr(getattr(value.ty, "shape", None), "values", None)
     if not isinstance(value.ty, relax.TensorType) or shape is None:
         raise ValueError(f"{name} must be a tensor of known shape, got {value.ty}")
     extents = (tvm.sym.Analyzer().simplify(extent) for extent in shape)
-    return Tensor(
+    return TensorType(
         tuple(int(e) if isinstance(e, tirx.IntImm) else e for e in extents), str(value.ty.dtype)
     )
 
@@ -34,27 +36,27 @@ def kernels_can_run() -> bool:
 
 
 def private(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """A kernel that is recognised as a whole must not be fused with its neighbours."""
+    """A kernel that is known by its label must not be fused with its neighbours."""
     func = func.without_attr("global_symbol")
-    return func.with_attr("op_pattern", _OPAQUE) if IDENTITY in func.attrs else func
+    return func.with_attr("op_pattern", _OPAQUE) if LABEL in func.attrs else func
 
 
 def emit(
-    builder: relax.BlockBuilder, operator: Callable[..., Request], *arguments: Any, **options: Any
+    builder: relax.BlockBuilder, operator: Operator[...], *arguments: Any, **options: Any
 ) -> list[relax.Expr]:
     """The outputs, and then the input that the operator changes, if any."""
-    given = inspect.signature(operator).bind(*arguments, **options).arguments
+    given = operator.signature.bind(*arguments, **options).arguments
     tensors = {n: builder.normalize(v) for n, v in given.items() if isinstance(v, relax.Expr)}
-    request = request_of(operator, given | {n: described(n, t) for n, t in tensors.items()})
+    request = operator.request(given | {n: described(n, t) for n, t in tensors.items()})
     func = kernel_function(request.kernel, request.checked(lambda length: length > 0))
     callee = builder.add_func(private(func), request.kernel)
-    inputs = [tensors[name] for name in request.given]
+    inputs = [tensors[name] for name in request.inputs]
     types = [relax.TensorType(*tensor) for tensor in request.allocated]
-    changed = CHANGED.get(operator.__name__)
+    changed = operator.changed
     if changed is None:
         call = relax.call_tir(callee, inputs, types)
     else:
-        places = [-1] * len(types) + [list(request.given).index(changed)]
+        places = [-1] * len(types) + [list(request.inputs).index(changed)]
         types.append(tensors[changed].ty)
         call = relax.call_tir_inplace(callee, inputs, places, types)
     result = builder.emit(call)
@@ -63,12 +65,11 @@ def emit(
     return [builder.emit(result[at]) for at in range(request.workspace is not None, len(types))]
 
 
-def relax_operator(operator: Callable[..., Request]) -> Callable[..., Any]:
-    @functools.wraps(operator, assigned=("__name__", "__qualname__", "__doc__"))
+def relax_operator(operator: Operator[P]) -> Callable[P, Any]:
     def call(*arguments: Any, **options: Any) -> Any:
         builder = relax.BlockBuilder.current()
         if builder is None:
-            raise ValueError(f"{operator.__name__} must be called while a Relax function is built")
+            raise ValueError(f"{operator.name} must be called while a Relax function is built")
         results = emit(
             builder,
             operator,
@@ -79,7 +80,7 @@ def relax_operator(operator: Callable[..., Request]) -> Callable[..., Any]:
             results = [nn.Tensor(_expr=result) for result in results]
         return tuple(results) if len(results) > 1 else results[0]
 
-    return call
+    return operator.published(call)
 
 
 def _unwrapped(value: Any) -> Any:

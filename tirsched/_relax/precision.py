@@ -12,10 +12,10 @@ from tvm.relax import op
 
 from tirsched._relax.norms import group_norm, layer_norm
 from tirsched._relax.passes import rewrite_calls
-from tirsched.schedules import _blocks as blocks
-from tirsched.schedules import _expr as ex
-from tirsched.schedules._sums import copied
-from tirsched.tir_kernels._arguments import HALF_DTYPES
+from tirsched.schedules.core import blocks
+from tirsched.schedules.core import expr as ex
+from tirsched.schedules.core.sums import copied
+from tirsched.tir_kernels._options import HALF_DTYPES
 
 Legalizer = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
 

@@ -7,7 +7,7 @@ import tvm
 from tvm import ir, relax, te, tirx
 
 from tirsched._relax.passes import rewrite_calls
-from tirsched.schedules._expr import static
+from tirsched.schedules.core.expr import static
 
 
 def fuse_transposed_weights() -> tvm.transform.Pass:

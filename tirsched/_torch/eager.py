@@ -1,7 +1,6 @@
 """Calls a kernel on PyTorch tensors. Whatever follows from their shapes is worked out once."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter, itemgetter
@@ -10,10 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from tvm.error import InternalError
 
-from tirsched._operators.request import CHANGED, Request, Tensor, request_of
 from tirsched._torch.entry import Handler, Values
 from tirsched._torch.library import compiled
 from tirsched._torch.workspace import Source
+from tirsched.tir_kernels._operator import (
+    Operator,
+    TensorType,
+)
 
 _TENSOR, _ALIGNMENT = torch.Tensor, 16
 _REMEMBERED_SHAPES = 4096
@@ -77,7 +79,7 @@ def _marking(place: int, run: Callable[[Inputs], Results], inputs: Inputs) -> Re
 
 def described(value: Any) -> Any:
     if isinstance(value, torch.Tensor | _Layout):
-        return Tensor(tuple(value.shape), str(value.dtype).removeprefix("torch."))
+        return TensorType(tuple(value.shape), str(value.dtype).removeprefix("torch."))
     return value
 
 
@@ -89,7 +91,7 @@ def _is_layout(item: Any) -> bool:
     return isinstance(item, tuple) and any(isinstance(part, torch.dtype) for part in item)
 
 
-def _allocator(output: Tensor, device: torch.device) -> Allocator:
+def _allocator(output: TensorType, device: torch.device) -> Allocator:
     """The one that torch.compile's code calls. It takes a third of the time of `empty`."""
     empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
     shape = tuple(output.shape)
@@ -109,13 +111,13 @@ class Eager:
 
     def __init__(
         self,
-        operator: Callable[..., Request],
+        operator: Operator[...],
         workspaces: Source,
         checking: Sequence[str] = ("cuda",),  # the CPU's plain kernels do not check alignment
     ) -> None:
         self._workspaces, self._checking = workspaces, checking
-        self._operator, self._changed = operator, CHANGED.get(operator.__name__)
-        self._names = list(inspect.signature(operator).parameters)
+        self._operator, self._changed = operator, operator.changed
+        self._names = list(operator.signature.parameters)
         self._launch_for = functools.lru_cache(_REMEMBERED_SHAPES, typed=True)(self._prepare)
         self.known: dict[Hashable, Handler | None] = {}
 
@@ -164,10 +166,10 @@ class Eager:
     def _prepare(self, *layouts: Any) -> _Launch:
         values = [_Layout(*item) if _is_layout(item) else item for item in layouts]
         given = dict(zip(self._names, values, strict=True))
-        request = request_of(self._operator, {n: described(value) for n, value in given.items()})
+        request = self._operator.request({n: described(value) for n, value in given.items()})
         # As in torch.compile, a length of 1 gets its own kernel, and all others share one.
         arguments = request.checked(lambda length: length == 1)
-        first, *others = request.given
+        first, *others = request.inputs
         device = given[first].device
         for name in others:
             if given[name].device != device:
@@ -183,8 +185,8 @@ class Eager:
             functools.partial(self._workspaces, size, device, index) if size else None,
         )
         if self._changed:
-            run = functools.partial(_marking, list(request.given).index(self._changed), run)
+            run = functools.partial(_marking, list(request.inputs).index(self._changed), run)
         if not only_device:
             run = functools.partial(_on_gpu, index, run)
-        inputs = itemgetter(*map(self._names.index, request.given))
-        return _Launch(run, inputs, list(request.given), device, only_device)
+        inputs = itemgetter(*map(self._names.index, request.inputs))
+        return _Launch(run, inputs, list(request.inputs), device, only_device)

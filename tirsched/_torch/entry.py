@@ -7,7 +7,11 @@ import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from tirsched._operators.request import SIZED_BY, Request, Tensor, is_tensor
+from tirsched.tir_kernels._operator import (
+    Operator,
+    Tensor,
+    is_tensor,
+)
 
 Values = tuple[Any, ...]  # one for each of the operator's parameters, in order
 Handler = Callable[[Values], Any]
@@ -29,7 +33,7 @@ def make(known, checked, is_tracing, traced):
 
 
 def entry_point(
-    operator: Callable[..., Request],
+    operator: Operator[...],
     known: Callable[[Hashable], Handler | None],
     checked: Callable[[Values, Hashable], Any],
     is_tracing: Callable[[], bool] = lambda: False,
@@ -39,14 +43,13 @@ def entry_point(
 
     It also tells real tensors from fake and meta ones, which must never reach a kernel.
     """
-    name, parameters = operator.__name__, inspect.signature(operator).parameters.values()
-    sizing = SIZED_BY.get(name) or [p.name for p in parameters]
+    name, parameters = operator.name, operator.signature.parameters.values()
     source = _SOURCE.format(
         name=name,
         first=next(iter(parameters)).name,
         signature=inspect.Signature([p.replace(annotation=p.empty) for p in parameters]),
         values=", ".join(map(_value, parameters)),
-        key=", ".join(filter(None, (_mark(p, p.name in sizing) for p in parameters))),
+        key=", ".join(filter(None, (_mark(p, p.name in operator.sized_by) for p in parameters))),
     )
     made: dict[str, Any] = {}
     exec(compile(source, f"<tirsched {name}>", "exec"), globals(), made)

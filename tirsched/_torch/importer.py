@@ -18,7 +18,8 @@ from tirsched._torch.aten.call import Call, dtype_name, is_tensor, shape_of, typ
 from tirsched._torch.aten.decompositions import decompositions
 from tirsched._torch.aten.elements import is_empty, is_float
 from tirsched._torch.aten.sizes import SYMBOLIC, Sizes
-from tirsched._torch.operator import NAMESPACE, OPERATORS
+from tirsched._torch.operator import NAMESPACE
+from tirsched.tir_kernels._operator import OPERATORS
 
 # What export has already checked, or assumes of sizes.
 _NO_EFFECT = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range")

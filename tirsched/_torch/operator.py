@@ -1,6 +1,5 @@
 """Makes a PyTorch operator. Only tracing goes through `torch.library`, which costs host time."""
 
-import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -9,13 +8,16 @@ import torch
 from torch.compiler import is_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from tirsched._operators.request import CHANGED, Request, Tensor, request_of
 from tirsched._torch import workspace
 from tirsched._torch.eager import Eager, described, refuse_gradient
 from tirsched._torch.entry import Values, entry_point
+from tirsched.tir_kernels._operator import (
+    Operator,
+    P,
+    Tensor,
+)
 
 NAMESPACE = "tirsched"
-OPERATORS: dict[str, Callable[..., Request]] = {}
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -44,8 +46,8 @@ def _has_no_data(value: Any) -> bool:
     return value.is_meta or torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python)
 
 
-def torch_operator(operator: Callable[..., Request]) -> Callable[..., Any]:
-    eager, names = Eager(operator, workspace.kept), tuple(inspect.signature(operator).parameters)
+def torch_operator(operator: Operator[P]) -> Callable[P, Any]:
+    eager, names = Eager(operator, workspace.kept), tuple(operator.signature.parameters)
     # torch.compile's CUDA graphs allow no memory to outlive a call.
     registered = _register(operator, Eager(operator, workspace.fresh), names)
 
@@ -61,13 +63,12 @@ def torch_operator(operator: Callable[..., Request]) -> Callable[..., Any]:
     def checked(values: Values, key: Hashable) -> Any:
         return traced(values) if _has_no_data(values[0]) else eager.checked_call(values, key)
 
-    call = entry_point(operator, eager.known.get, checked, _is_tracing, traced)
-    return functools.wraps(operator, assigned=("__name__", "__qualname__", "__doc__"))(call)
+    return operator.published(entry_point(operator, eager.known.get, checked, _is_tracing, traced))
 
 
-def _register(operator: Callable[..., Request], eager: Eager, names: tuple[str, ...]) -> Any:
+def _register(operator: Operator[...], eager: Eager, names: tuple[str, ...]) -> Any:
     """It always returns two tensors: PyTorch cannot trace a list from an operator that mutates."""
-    name, changed = operator.__name__, CHANGED.get(operator.__name__)
+    name, changed = operator.name, operator.changed
     call = entry_point(operator, eager.known.get, eager.checked_call)
 
     def two(results: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -78,8 +79,8 @@ def _register(operator: Callable[..., Request], eager: Eager, names: tuple[str, 
         return two(results if isinstance(results, tuple) else [results])
 
     def trace(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        request = request_of(operator, dict(zip(names, map(described, values), strict=False)))
-        if all(type(size) is int for tensor in request.given.values() for size in tensor.shape):
+        request = operator.request(dict(zip(names, map(described, values), strict=False)))
+        if all(type(size) is int for tensor in request.inputs.values() for size in tensor.shape):
             request.checked(lambda length: False)
         return two([values[0].new_empty(s, dtype=getattr(torch, t)) for s, t in request.outputs])
 
@@ -88,12 +89,11 @@ def _register(operator: Callable[..., Request], eager: Eager, names: tuple[str, 
         default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
         return f"{kind} {parameter.name}{default}"
 
-    parameters = ", ".join(map(declared, inspect.signature(operator).parameters.values()))
+    parameters = ", ".join(map(declared, operator.signature.parameters.values()))
     torch.library.custom_op(
         f"{NAMESPACE}::{name}",
         run,
         mutates_args=[changed] if changed else [],
         schema=f"({parameters}) -> (Tensor, Tensor)",
     ).register_fake(trace)
-    OPERATORS[name] = operator
     return getattr(getattr(torch.ops, NAMESPACE), name).default

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 import tvm_ffi
 
-from tirsched.schedules._hardware import power_of_two
+from tirsched.tir_kernels._integers import power_of_two
 
 Source = Callable[[int, torch.device, int], object]  # from a size, a device and its index
 

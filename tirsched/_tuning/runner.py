@@ -95,7 +95,7 @@ class Runner(PyRunner):
 
 @functools.lru_cache(maxsize=1)
 def _tensors(workload: str) -> tuple[Any, Any]:
-    from tirsched._measure.subject import Checker
+    from tirsched._measure.checker import Checker
     from tirsched._measure.subjects import subject_for
     from tirsched._measure.timing import Rotation
 
@@ -109,7 +109,7 @@ def _prepare(workload: str) -> None:
 
 
 def _trial(workload: str, path: str) -> tuple[float | None, str | None]:
-    from tirsched._measure.subject import WrongResult
+    from tirsched._measure.checker import WrongResult
     from tirsched._measure.timing import compare
 
     checker, rotation = _tensors(workload)

@@ -1,6 +1,8 @@
 """Tunes workloads into a log folder."""
 
+import math
 import os
+import sys
 import tempfile
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
@@ -9,6 +11,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import tvm
+from tqdm import tqdm
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
@@ -18,15 +21,14 @@ from tirsched._logs.writer import LogWriter, writing
 from tirsched._targets import target_for
 from tirsched._toolchain import require_host_compiler
 from tirsched._tuning.builder import Builder
-from tirsched._tuning.progress import Progress
 from tirsched._tuning.remote import Servers, tracker_address
 from tirsched._tuning.runner import LocalGpu, Machine, Runner, Station, this_machine
 from tirsched._tuning.tasks import Task, Tunable, parse_tunable, tasks_of
 from tirsched._tuning.worker import Worker
 from tirsched._workload import Model, Workload
-from tirsched.schedules._hardware import with_sms
-from tirsched.schedules._rule import encode
 from tirsched.schedules._space import with_choices
+from tirsched.schedules.core.log_format import encode
+from tirsched.schedules.core.targets import with_sms
 
 _MAX_BUILDERS = 16
 _FAILED = 1e10
@@ -131,21 +133,29 @@ class _Session:
         return {c: self._building.submit(self._builder.build, [one]) for c, one in inputs.items()}
 
     def finish(self, task: Task, builds: _Builds, runner: ms.Runner) -> float:
-        times, progress = self._known[task.key], Progress(task.name, len(builds))
+        times, failed = self._known[task.key], 0
         stored = ms.database.Workload(tvm.IRModule({"main": task.func}))
         runs = {self._measuring.submit(_run, runner, built): c for c, built in builds.items()}
         stops = []
-        for run in as_completed(runs):
-            if run.cancelled():
-                continue
-            if stop := run.exception():  # trials that other GPUs are finishing still count
-                stops.append(stop)
-                for waiting in runs:
-                    waiting.cancel()
-                continue
-            times[runs[run]], error = run.result()
-            self._record(task, stored, runs[run], times[runs[run]])
-            progress.advance(_best(times), error)
+        # Where the output goes to a file, it gets the first line and the last.
+        pause = 0.1 if sys.stderr.isatty() else math.inf
+        with tqdm(total=len(runs), desc=task.name, unit="trial", mininterval=pause) as bar:
+            for run in (run for run in as_completed(runs) if not run.cancelled()):
+                if stop := run.exception():  # trials that other GPUs are finishing still count
+                    stops.append(stop)
+                    for waiting in runs:
+                        waiting.cancel()
+                    continue
+                times[runs[run]], error = run.result()
+                self._record(task, stored, runs[run], times[runs[run]])
+                if error:
+                    failed += 1
+                    tqdm.write(
+                        f"trial {bar.n + 1} failed: {error.strip().splitlines()[0]}", sys.stderr
+                    )
+                best_so_far = f"best {(_best(times) or math.nan) * 1e6:.2f} us"
+                bar.set_postfix_str(f"{best_so_far}, {failed} failed", refresh=False)
+                bar.update()
         if stops:
             raise stops[0]
         if (best := _best(times)) is None:

@@ -1,6 +1,5 @@
 """What there is to tune in a workload or a module."""
 
-import dataclasses
 import os
 import warnings
 from collections.abc import Iterator
@@ -14,10 +13,12 @@ from tvm.target import Target
 from tirsched._logs.folder import PathLike
 from tirsched._plan import plan
 from tirsched._report import kernels_of
-from tirsched._tuning.stand_ins import stand_in
-from tirsched._workload import Model, Workload, is_model, parse_model, parse_workload
+from tirsched._workload import Model, Workload, is_model, parse_model, parse_workload, workload_of
 from tirsched.schedules._families import rules_with
-from tirsched.schedules._rule import Case, choose, encode, no_logs
+from tirsched.schedules.core.case import Case
+from tirsched.schedules.core.choice import no_logs
+from tirsched.schedules.core.log_format import encode
+from tirsched.schedules.core.rule import choose
 
 Tunable: TypeAlias = PathLike | tvm.IRModule
 
@@ -71,12 +72,15 @@ def _tasks_in(name: str, func: tirx.PrimFunc, target: Target) -> Iterator[Task]:
         return
     seen = set()
     for case in (choice.branch.case for choice in choose(rules_with(), func, target)):
-        if not case.tunable:
+        if (stand_in := case.stand_in()) is None:
             continue
         try:
-            workload = stand_in(func, case)
+            workload = workload_of(*stand_in)
             measured = _case_of(workload, target)
-            _require_alike(case.problem, measured.problem)
+            if not case.is_measured_by(measured):
+                raise ValueError(
+                    "no kernel of tir_kernels has operands like these to measure it on"
+                )
         except ValueError as error:
             warnings.warn(
                 f"{name}: {encode(case.problem)} keeps its default: {error}", stacklevel=2
@@ -89,11 +93,3 @@ def _tasks_in(name: str, func: tirx.PrimFunc, target: Target) -> Iterator[Task]:
 
 def _case_of(workload: Workload, target: Target) -> Case[Any]:
     return plan(workload.func(), target, no_logs).choices[0].branch.case
-
-
-def _require_alike(wanted: Any, measured: Any) -> None:
-    """A product is matched by structure, so it may read its operands as no kernel of ours does."""
-    if wanted.kind in ("gemv", "gemm"):
-        sized = dataclasses.replace(wanted, batch=wanted.batch or measured.batch)
-        if sized != measured:
-            raise ValueError("no kernel of tir_kernels has operands like these to measure it on")

@@ -1,6 +1,7 @@
 """A long-lived process that a crash or a hang can be confined to.
 
 `concurrent.futures` cannot kill one task, and `multiprocessing` imports the user's script again.
+TVM's `PopenWorker` times a task from inside, so it waits forever for a process that is stuck.
 """
 
 import contextlib

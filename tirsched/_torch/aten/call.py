@@ -13,7 +13,7 @@ from tvm.relax import op
 
 from tirsched._torch.aten.elements import cast, i64
 from tirsched._torch.aten.sizes import Sizes
-from tirsched.schedules._expr import used
+from tirsched.schedules.core.expr import used
 
 # Each takes the call, and then every argument of the operator's schema, in order.
 Converter = Callable[..., Any]

@@ -8,7 +8,7 @@ import tvm
 from tvm import tirx
 from tvm.tirx import Expr
 
-from tirsched.schedules._expr import dtype_of
+from tirsched.schedules.core.expr import dtype_of
 
 Index = tuple[Expr, ...]
 _NAN_BITS = {"int32": 0x7FC << 20, "int64": 0x7FF8 << 48}  # above those of infinity

@@ -12,7 +12,7 @@ from tvm.tirx import Expr
 
 from tirsched._torch.aten import elements as el
 from tirsched._torch.aten.call import Call, axis_of, converts, shape_of
-from tirsched.schedules._expr import simplify
+from tirsched.schedules.core.expr import simplify
 
 converts("alias clone detach lift_fresh_copy")(lambda call, x, *_: x)
 converts("_to_copy convert_element_type")(lambda call, x, *_: call.cast(x, call.dtype))

@@ -12,8 +12,8 @@ from tvm.tirx import Expr, Select
 
 from tirsched._torch.aten import elements as el
 from tirsched._torch.aten.call import Call, converts, dtype_name, is_tensor
-from tirsched.schedules._expr import dtype_of
-from tirsched.schedules._math import libm
+from tirsched.schedules.core.accuracy import libm
+from tirsched.schedules.core.expr import dtype_of
 
 Formula = Callable[..., Expr]
 

@@ -1,1 +1,0 @@
-"""Parts from which hand-threaded kernels are composed."""

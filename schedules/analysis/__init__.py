@@ -1,0 +1,1 @@
+"""Reads a function's meaning, or declines it with the reason."""

@@ -1,0 +1,1 @@
+"""Recognising a function that treats each of its rows alone."""

@@ -1,0 +1,58 @@
+"""The description of a function that treats each of its rows alone."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tvm import ir, tirx
+from tvm.tirx import Expr, Var
+
+from tirsched.schedules.core.accuracy import accurate
+from tirsched.schedules.core.expr import dtype_of
+from tirsched.tir_kernels._options import HALF_DTYPES
+
+VECTOR = 8  # columns that a thread loads and stores together
+
+
+class Fold(NamedTuple):
+    """`result` combines `start` with the `term` of every column of a row, in float32."""
+
+    result: Var
+    term: Expr
+    combine: type
+    start: Expr
+
+
+class Write(NamedTuple):
+    guard: Expr
+    target: ir.TensorLoad
+    value: Expr
+
+
+class Read(NamedTuple):
+    """`value` stands for `source`, which may be loaded wherever `guard` holds."""
+
+    value: Var
+    source: ir.TensorLoad
+    guard: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class RowFunction:
+    """Each of `reads`, `folds` and `writes` may use the variables of those before it."""
+
+    func: tirx.PrimFunc
+    rows: dict[Var, Expr]  # extents, the outermost first
+    column: Var
+    width: int
+    folds: list[Fold]
+    writes: list[Write]
+    reads: tuple[Read, ...] = ()
+
+    def for_gpu(self) -> "RowFunction":
+        rounded = all(dtype_of(write.value) in HALF_DTYPES for write in self.writes)
+        return replace(
+            self,
+            folds=[fold._replace(term=accurate(fold.term, rounded)) for fold in self.folds],
+            writes=[Write(*map(accurate, write)) for write in self.writes],
+            reads=tuple(Read(*map(accurate, read)) for read in self.reads),
+        )

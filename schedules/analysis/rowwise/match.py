@@ -1,0 +1,166 @@
+"""PrimFunc to `RowFunction`, from its stages or from its one nest of loops."""
+
+import itertools
+
+from tvm import ir, s_tir, tirx
+from tvm.tirx import Buffer, Expr, Stmt, Var
+
+from tirsched.schedules.analysis.rowwise.description import VECTOR, Fold, RowFunction, Write
+from tirsched.schedules.analysis.rowwise.vectors import with_reads
+from tirsched.schedules.analysis.stages import FLOATS, Stage, inlined, read_stages
+from tirsched.schedules.core import expr as ex
+from tirsched.schedules.core.blocks import index_var
+from tirsched.schedules.core.declined import Declined, require
+
+_TRUE = tirx.const(True, "bool")
+
+
+def match_rows(func: tirx.PrimFunc) -> RowFunction:
+    try:
+        stages = read_stages(func)
+    except Declined as reason:
+        return with_reads(_Nest(func, str(reason)).function)
+    return with_reads(_Stages(func, stages).function)
+
+
+def _split(axes: dict[Var, Expr]) -> tuple[dict[Var, Expr], Var, int]:
+    require(axes and 0 not in map(ex.static, axes.values()), "the output is a scalar or empty")
+    *rows, column = axes
+    width = ex.static(axes[column])
+    if not width or width % VECTOR:
+        raise Declined(f"its last axis is not a static multiple of {VECTOR}")
+    return {axis: axes[axis] for axis in rows}, column, width
+
+
+class _Stages:
+    """Element-wise stages, and reductions along the output's last axis."""
+
+    def __init__(self, func: tirx.PrimFunc, stages: list[Stage]) -> None:
+        outputs = [stage for stage in stages if stage.buffer in set(func.params)]
+        require(len(outputs) == 1, "it has not exactly one output")
+        (output,) = outputs
+        require(not output.reduce, "its output is a reduction")
+        require(not any(stage.private_to for stage in stages), "a buffer is private to a block")
+        axes = {axis: output.spatial[axis] for axis in output.index if isinstance(axis, Var)}
+        self.rows, self.column, self.width = _split(axes)
+        self.units = {axis: ex.i64(0) for axis in output.spatial if axis not in axes}
+        self.values, self.reductions = inlined(stages), {s.buffer: s for s in stages if s.reduce}
+        self.folds: list[tuple[ir.TensorLoad, Fold]] = []
+        value = self._resolved(ex.substitute(self.values[output.buffer], self.units))
+        write = Write(_TRUE, tirx.BufferLoad(output.buffer, list(output.index)), value)
+        folds = [fold for _, fold in self.folds]
+        self.function = RowFunction(func, self.rows, self.column, self.width, folds, [write])
+
+    def _resolved(self, value: Expr) -> Expr:
+        folded = {load: self._folded(load) for load in ex.loads(value)}
+        return ex.replace(value, ir.TensorLoad, folded)
+
+    def _folded(self, load: ir.TensorLoad) -> Expr:
+        stage = self.reductions.get(load.source)
+        if stage is None:
+            return load
+        index = [ex.simplify(ex.widened(at)) for at in load.indices]
+        for at, size in zip(index, stage.buffer.shape, strict=True):
+            own = ex.static(at) == 0 or (at in self.rows and ex.same(self.rows[at], ex.i64(size)))
+            require(own, "a reduction is not along each row")
+        load = tirx.BufferLoad(stage.buffer, index)
+        fold = next((fold for known, fold in self.folds if ex.same(known, load)), None)
+        if fold is None:
+            fold = self._fold(stage, index)
+            self.folds.append((load, fold))
+        return ex.cast(ex.dtype_of(load), fold.result)
+
+    def _fold(self, stage: Stage, index: list[Expr]) -> Fold:
+        extents, update = [*map(ex.static, stage.reduce.values())], self.values[stage.buffer]
+        require(extents == [self.width], "a reduction is not along each row")
+        known = isinstance(update, tirx.Add | tirx.Max | tirx.Min) and ex.dtype_of(update) in FLOATS
+        terms = [s for s in (update.a, update.b) if not stage.is_accumulator(s)] if known else []
+        plain = len(terms) == 1 and not any(x.source.same_as(stage.buffer) for x in ex.loads(terms))
+        start = ex.simplify(stage.init)
+        plain = plain and isinstance(start, tirx.FloatImm)
+        # Every lane begins with it, which must then change nothing.
+        plain = plain and (start.value == 0 or not isinstance(update, tirx.Add))
+        require(plain, "a reduction is not a sum, a maximum or a minimum of floats")
+        axes = dict.fromkeys(stage.spatial, ex.i64(0)) | dict.fromkeys(stage.reduce, self.column)
+        term = self._resolved(ex.substitute(terms[0], axes | stage.at(index)))
+        result, first = Var("folded", "float32"), tirx.const(start.value, "float32")
+        return Fold(result, ex.cast("float32", term), type(update), first)
+
+
+class _Nest:
+    """Data-parallel blocks whose stores have conditions, as in TVM's rotary embedding."""
+
+    def __init__(self, func: tirx.PrimFunc, reason: str) -> None:
+        self.reason, self.writes = reason, list[Write]()
+        require(isinstance(func.body, s_tir.SBlockRealize), reason)
+        root = func.body.block
+        require(not root.alloc_buffers and not root.match_buffers, reason)
+        body, self.axes, values = root.body, dict[Var, Expr](), dict[Var, Expr]()
+        while isinstance(body, tirx.For):
+            plain = body.kind == tirx.ForKind.SERIAL and body.step is None
+            bounded = not ex.used(body.extent, values) and not ex.loads(body.extent)
+            require(plain and bounded and ex.static(body.min) == 0, reason)
+            axis = index_var(body.loop_var.name)
+            self.axes[axis] = ex.i64(body.extent)
+            values[body.loop_var], body = ex.cast(ex.dtype_of(body.loop_var), axis), body.body
+        self._visit(body, _TRUE, values, {}, in_block=False)
+        require(self.writes, reason)
+        self._require_one_writer()
+        self.function = RowFunction(func, *_split(self.axes), [], self.writes)
+
+    def _require_one_writer(self) -> None:
+        """Threads have no order. Where an address is read from a tensor, its owner sees to that."""
+        indices = [[ex.simplify(ex.widened(at)) for at in w.target.indices] for w in self.writes]
+        for index, (axis, extent) in itertools.product(indices, self.axes.items()):
+            follows = any(not ex.used(ex.simplify(at - axis), self.axes) for at in index)
+            apart = follows or ex.static(extent) == 1 or ex.used(ex.loads(index), [axis])
+            require(apart, "several turns of a loop may write one element")
+        stores = zip((write.target.source for write in self.writes), indices, strict=True)
+        for (one, here), (other, there) in itertools.combinations(stores, 2):
+            if one.same_as(other) and not ex.same(here, there):
+                constants = zip(map(ex.static, here), map(ex.static, there), strict=True)
+                distinct = any(None not in pair and pair[0] != pair[1] for pair in constants)
+                require(distinct, "two stores may write one element")
+
+    def _visit(
+        self,
+        stmt: Stmt,
+        guard: Expr,
+        values: dict[Var, Expr],
+        scalars: dict[Buffer, Expr],
+        in_block: bool,
+    ) -> None:
+        def known(expr: Expr) -> Expr:
+            bound = ex.substitute(expr, values)
+            return ex.rewrite(bound, ir.TensorLoad, lambda load: scalars.get(load.source, load))
+
+        values, scalars, own = dict(values), dict(scalars), set()
+        for item in getattr(stmt, "seq", [stmt]):
+            if isinstance(item, tirx.IfThenElse):
+                taken = known(item.condition)
+                for side, holds in ((item.then_case, taken), (item.else_case, tirx.Not(taken))):
+                    if side is not None:
+                        self._visit(side, tirx.all(guard, holds), values, scalars, in_block)
+            elif isinstance(item, s_tir.SBlockRealize):
+                bound = self._iterators(item, [*map(known, item.iter_values)])
+                self._visit(item.block.body, guard, values | bound, scalars, in_block=True)
+            elif isinstance(item, tirx.Bind):
+                values[item.var] = known(item.value)
+            elif isinstance(item, tirx.AllocBuffer) and [*map(ex.static, item.buffer.shape)] == [1]:
+                own.add(item.buffer)
+            elif isinstance(item, tirx.BufferStore) and item.buffer in own:
+                scalars[item.buffer] = known(item.value)
+            else:
+                require(in_block and isinstance(item, tirx.BufferStore), self.reason)
+                target = tirx.BufferLoad(item.buffer, [*map(known, item.indices)])
+                self.writes.append(Write(guard, target, known(item.value)))
+
+    def _iterators(self, realize: s_tir.SBlockRealize, bindings: list[Expr]) -> dict[Var, Expr]:
+        """Only a block that is data-parallel along every loop may run its turns at once."""
+        block, loops = realize.block, [ex.simplify(ex.widened(binding)) for binding in bindings]
+        parallel = all(iterator.iter_type == tirx.IterVar.DataPar for iterator in block.iter_vars)
+        plain = not (block.init or block.alloc_buffers or block.match_buffers)
+        every = {axis for axis, extent in self.axes.items() if ex.static(extent) != 1} <= set(loops)
+        require(parallel and plain and every and ex.static(realize.predicate) == 1, self.reason)
+        pairs = zip(block.iter_vars, bindings, strict=True)
+        return {one.var: ex.cast(ex.dtype_of(one.var), binding) for one, binding in pairs}

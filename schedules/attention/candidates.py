@@ -1,0 +1,104 @@
+"""Lists attention's legal blocks, the quickest by the time model first."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+
+from tirsched.schedules.attention import hopper
+from tirsched.schedules.attention.problem import Config, Mma, Problem, Sizes, Wgmma
+from tirsched.schedules.attention.resources import occupancy, registers, splits
+from tirsched.schedules.attention.timing import (
+    estimate_us,
+)
+from tirsched.schedules.core.hardware import Gpu
+from tirsched.schedules.tiles import wgmma
+from tirsched.schedules.tiles.roles import consumer_registers
+from tirsched.tir_kernels._attention.spec import SPLIT_UNIT
+from tirsched.tir_kernels._attention.workspace import FEW_QUERIES
+
+MOST_SPREAD = 4
+
+
+def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
+    fixed = bool(problem.split) and problem.q_len <= FEW_QUERIES
+    if config.keys not in range(32, 257, 32 if problem.mask else 16) or config.rows < 1:
+        return False
+    if isinstance(config, Wgmma):
+        legal = gpu.hopper and problem.tma and not fixed and _wgmma_fits(problem, config)
+    else:
+        legal = not config.prefetch or (gpu.hopper and problem.page > 0 and not problem.mask)
+        legal = (
+            legal
+            and _mma_fits(problem, config)
+            and not (problem.split and fixed != bool(config.spread))
+        )
+    return legal and occupancy(problem, Sizes(1, 1, 1), config, gpu).ctas_per_sm > 0
+
+
+def _wgmma_fits(problem: Problem, config: Wgmma) -> bool:
+    return (
+        config.warpgroups in (2, 3)
+        and config.rows == wgmma.ROWS * config.warpgroups
+        and 2 <= config.stages <= 8
+        and {config.q_stages, config.bias_stages, config.store_slots} <= {1, 2}
+        and registers(problem, config)
+        <= consumer_registers(config.warpgroups, hopper.producer_registers(config))
+    )
+
+
+def _mma_fits(problem: Problem, config: Mma) -> bool:
+    sizes = (config.rows, config.keys, config.warp_rows, config.warp_keys)
+    return (
+        all(size > 0 and size & (size - 1) == 0 for size in sizes)
+        and 64 <= config.threads <= 256
+        and config.rows >= 16 * config.warp_rows
+        and 16 * config.warp_keys <= config.keys <= SPLIT_UNIT
+        and problem.width % (8 * config.warp_keys) == 0
+        and 2 <= config.slots <= 16
+        and config.spread <= MOST_SPREAD
+    )
+
+
+def _wgmma_blocks(problem: Problem, gpu: Gpu) -> Iterator[Wgmma]:
+    """Each block with the deepest buffers that fit, giving up the least useful first."""
+    bias_stages = (2, 1) if problem.bias == "tiles" else (1,)
+    for groups, keys, held in itertools.product((2, 3), range(64, 257, 16), (0, 1)):
+        q_stages = (1,) if held else (2, 1)
+        buffers = [(3, q_stages[0], 2), *((2, q, slots) for slots in (2, 1) for q in q_stages)]
+        options = (
+            Wgmma(wgmma.ROWS * groups, keys, groups, stages, q, held, slots, bias)
+            for stages, q, slots in buffers
+            for bias in bias_stages
+        )
+        yield from itertools.islice((one for one in options if fits(problem, one, gpu)), 1)
+
+
+def _mma_blocks() -> Iterator[Mma]:
+    warps = [(16, 1, 2), (16, 1, 4), (16, 1, 8), (32, 2, 2), (32, 2, 4), (64, 4, 1), (64, 4, 2)]
+    warps += [(128, 4, 1), (128, 8, 1), (256, 8, 1)]
+    for (rows, down, across), keys, slots, spread in itertools.product(
+        warps, (32, 64, 128), (2, 3, 4, 6, 8), range(MOST_SPREAD + 1)
+    ):
+        for prefetch in (0, 32, 64, 128) if rows <= 32 else (0,):
+            yield Mma(rows, keys, down, across, slots, spread, prefetch)
+
+
+@functools.cache
+def candidates(problem: Problem, sizes: Sizes, gpu: Gpu) -> list[Config]:
+    """Of those that differ only in a `spread` which changes nothing here, one is kept."""
+    blocks: list[Config] = [*_wgmma_blocks(problem, gpu), *_mma_blocks()]
+    distinct: dict[tuple[Config, int], Config] = {}
+    for config in blocks:
+        if not fits(problem, config, gpu):
+            continue
+        if isinstance(config, Mma):
+            if config.spread > occupancy(problem, sizes, config, gpu).ctas_per_sm:
+                continue
+            # With a symbolic batch the count of splits is not known, so splitting stays possible.
+            effect = splits(problem, sizes, config, gpu) if problem.batch else config.spread
+            if config.spread or problem.batch or problem.q_len > FEW_QUERIES:
+                distinct.setdefault((dataclasses.replace(config, spread=0), effect), config)
+        else:
+            distinct[config, 1] = config
+    return sorted(distinct.values(), key=lambda one: estimate_us(problem, sizes, one, gpu))

@@ -1,0 +1,82 @@
+"""The time model of attention. Its fitted numbers are in `core.calibration`."""
+
+import math
+from typing import NamedTuple
+
+from tirsched.schedules.attention.problem import Config, Mma, Problem, Sizes, Wgmma
+from tirsched.schedules.attention.resources import occupancy, splits
+from tirsched.schedules.core.calibration import ATTENTION, CHIP, overlapped
+from tirsched.schedules.core.hardware import WARP, Gpu
+from tirsched.schedules.core.occupancy import Occupancy
+from tirsched.schedules.tiles import wgmma
+from tirsched.tir_kernels._integers import ceil_div
+
+
+def estimate_us(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> float:
+    use, parts = occupancy(problem, sizes, config, gpu), splits(problem, sizes, config, gpu)
+    scores = config.rows * config.keys
+    step = _Step(
+        repeats=_steps(problem, sizes, config) / parts,
+        core_cycles=4 * scores * problem.width / gpu.flops_per_cycle,
+        exp_cycles=scores * (1 + problem.softcap) / CHIP.exps_per_cycle,  # a tanh costs one too
+    )
+    if isinstance(config, Wgmma):
+        return _hopper_us(problem, config, use, step)
+    merge = (ATTENTION.merge_us + ATTENTION.merge_part_us * parts) * (parts > 1)
+    keys_read = (
+        sizes.batch * problem.kv_heads * min(sizes.kv_len, parts * step.repeats * config.keys)
+    )
+    return _ampere_us(problem, config, use, step, keys_read * 4 * problem.dim) + merge
+
+
+class _Step(NamedTuple):
+    repeats: float  # in an average CTA
+    core_cycles: float
+    exp_cycles: float
+
+
+def _steps(problem: Problem, sizes: Sizes, config: Config) -> float:
+    """Of an average tile."""
+    queries = min(config.rows // (problem.group if isinstance(config, Mma) else 1), sizes.q_len)
+    if not problem.causal and not problem.window:
+        return ceil_div(sizes.kv_len, config.keys)
+    seen = sizes.kv_len - problem.causal * min(sizes.q_len, sizes.kv_len) / 2
+    seen = min(seen, problem.window * (2 - problem.causal) or seen) + queries / 2
+    return seen / config.keys + (1 - math.gcd(queries, config.keys) / config.keys) / 2
+
+
+def _hopper_us(problem: Problem, config: Wgmma, use: Occupancy, step: _Step) -> float:
+    rows_read = 2 * config.keys + wgmma.ROWS * (1 - config.q_in_registers)
+    read = config.warpgroups * rows_read * problem.width * 2 / CHIP.shared_bytes_per_cycle
+    own = (step.core_cycles / 2 + ATTENTION.softmax_per_exp * step.exp_cycles) / config.warpgroups
+    limits = step.core_cycles, step.exp_cycles, read, own + ATTENTION.own_step_cycles
+    cycles = overlapped(*limits, power=ATTENTION.overlap) * ATTENTION.step_scale
+    between = ATTENTION.tile_cycles + ATTENTION.one_store_slot_cycles * (config.store_slots < 2)
+    between += ATTENTION.one_q_stage_cycles * (config.q_stages + config.q_in_registers < 2)
+    tiles = max(use.tiles / use.gpu.sms + ATTENTION.uneven_tiles, 1)
+    return _microseconds(tiles * (step.repeats * cycles + between)) + ATTENTION.launch_us
+
+
+def _ampere_us(problem: Problem, config: Mma, use: Occupancy, step: _Step, moved: float) -> float:
+    gpu, keys, row_bytes = use.gpu, config.keys, problem.width * 2
+    in_turn = ceil_div(use.tiles, gpu.sms)
+    at_once = min(use.ctas_per_sm, in_turn)
+    read = (2 * keys * config.warp_rows + config.rows * config.warp_keys + 2 * keys) * row_bytes
+    math_cycles = step.core_cycles * (ATTENTION.mma_slowdown if gpu.hopper else 1)
+    math_cycles += ATTENTION.exposed_exps * step.exp_cycles / at_once
+    busy = overlapped(math_cycles, read / CHIP.shared_bytes_per_cycle, power=ATTENTION.overlap)
+    busy *= 1 + 1 / (config.threads // WARP * at_once)  # few warps leave gaps in the issue
+    busy += ATTENTION.barrier_cycles / at_once
+    compute = _microseconds(in_turn * (step.repeats * busy + ATTENTION.cta_cycles / at_once))
+    in_flight = min(use.tiles, use.slots) * (config.slots - ATTENTION.busy_slots) * keys * row_bytes
+    latency = moved / in_flight * ATTENTION.load_us
+    memory = overlapped(moved / gpu.bytes_per_us, latency, power=ATTENTION.overlap)
+    # A CTA's start and end are idle time, and so is the draining of what is in flight.
+    ends = ATTENTION.wave_us * use.waves / at_once + ATTENTION.drain * in_flight / gpu.bytes_per_us
+    missed = abs(config.prefetch * at_once - ATTENTION.prefetched_keys) / ATTENTION.prefetched_keys
+    ends += ATTENTION.prefetch_us * (missed - 1)
+    return overlapped(compute, memory, power=ATTENTION.overlap) + ends
+
+
+def _microseconds(cycles: float) -> float:
+    return cycles / (CHIP.cycles_per_us * ATTENTION.clock_share)

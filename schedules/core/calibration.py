@@ -1,0 +1,183 @@
+"""Every number of the time models that was fitted to measurements, all of them on an H100 SXM.
+
+The models rank candidates; their estimates are no predictions of absolute time. A rate "per cycle"
+is that of one SM.
+"""
+
+from dataclasses import dataclass
+
+
+def overlapped(*limits: float, power: int) -> float:
+    """The time of work with several bottlenecks. The higher `power`, the nearer the largest."""
+    return float(sum(limit**power for limit in limits) ** (1 / power))
+
+
+@dataclass(frozen=True)
+class Chip:
+    cycles_per_us: float = 1700  # the clock under load
+    shared_bytes_per_cycle: int = 128
+    l2_bytes_per_cycle: int = 48  # while all SMs are reading
+    exps_per_cycle: int = 16
+    # What memory delivers between one kernel's last load and the next one's first. A longer
+    # prefetch only competes with the real loads.
+    pause_bytes: int = 4_400_000
+
+
+@dataclass(frozen=True)
+class Gemv:
+    overlap: int = 6  # the power of `overlapped`
+    traffic: float = 1.1  # memory's time over that at its nominal bandwidth
+    load_us: float = 0.39  # a step's wait for its weights
+    finish_us: float = 1.0  # a CTA's start, and the sum across its threads
+    issues_per_us: int = 5500  # warp instructions in one SM
+    wave_us: float = 0.67  # idle between two waves, unless other resident CTAs hide it
+
+    # Memory idles while the last CTAs end. That tail grows with:
+    tail_step_us: float = 0.14  # each step of a CTA
+    tail_instructions_per_us: int = 940  # a thread's instructions
+    tail_in_flight: float = 0.38  # the time of the loads in flight, of which this part shows
+    tail_cta_bytes: float = 0.02  # the time of one CTA's weights in every SM, likewise
+
+    # A prefetch saves this part of the time of the loads in flight, counted up to a limit.
+    prefetch_gain: float = 0.1
+    prefetch_limit_us: float = 1.5
+    # A small CTA whose only step covers most of the sum has all of its weights prefetched. The
+    # first wave then reads from L2 alone, and the kernel in effect starts this much sooner.
+    whole_prefetch_us: float = 2.4
+    whole_prefetch_fill: float = 0.75  # the part of that step's loads that must be of use
+    whole_prefetch_threads: range = range(128, 257)
+
+    # A thread's instructions in the `Diagonal` layout:
+    diagonal_pair: int = 130  # for each pair of weight rows
+    diagonal_finish: int = 100
+    # in the `Mma` layout, for 16-bit and for packed weights:
+    mma_load: tuple[int, int] = 3, 60  # for each 16 bytes of weights
+    mma_piece: tuple[int, int] = 2, 20  # for their activations
+    mma_piece_row: tuple[int, int] = 0, 24  # and more, for each row of those
+    mma_finish: int = 60
+    mma_finish_tile: int = 10
+    # and in the `Lanes` layout:
+    lanes_load: int = 2
+    lanes_weight: tuple[int, int] = 1, 8  # to widen a 16-bit weight, and to unpack a smaller one
+    lanes_step: int = 6
+    lanes_finish: int = 40
+    lanes_finish_turn: int = 25  # for each turn over the lanes' partial sums
+    lanes_spare_registers: int = 20  # for addresses and counters
+
+
+@dataclass(frozen=True)
+class Gemm:
+    overlap: int = 6
+    load_cycles: int = 1100  # the latency of a load that misses L2
+    unpacked_per_cycle: int = 40  # nibbles to 16 bits, at four instructions for each pair
+    streaming_rows: int = 256  # up to here, the weights' bytes set the time
+    few_rows: int = 512  # up to here, CTAs that multicast activations only wait for each other
+
+    # The Hopper form's cycles in each step:
+    third_warpgroup_cycles: int = 90  # three warpgroups wait longer for one another than two
+    idle_multicast_cycles: int = 20  # that waiting, with few rows
+    exposed_unpacking: float = 0.25  # the part of the unpacking that no product hides
+    register_product_cycles: int = 40  # to start a wgmma whose left operand is in registers
+    narrow_product_cycles: int = 64  # a band of fp8 rows takes this long to read, however narrow
+    promotion_cycles: int = 150  # waiting for an fp8 product, before its sums can be added
+    second_partial_cycles: int = 40  # a second set of fp8 sums adds a wait
+    scale_select_columns: int = 32  # choosing between two blocks' scales costs as many columns do
+    # and for each tile:
+    wgmma_finish_cycles: int = 300
+    stored_per_cycle: int = 48  # outputs
+    split_cycles: int = 900  # for each CTA that shares the sum
+    reduced_per_cycle: int = 2  # outputs, across a cluster
+    last_stores: float = 1.5  # the last wave's stores take this many times their nominal time
+
+    # The Ampere form:
+    barrier_cycles: int = 150  # of each step, unless other resident CTAs hide it
+    issue_gap_warps: int = 2  # with this many warps in an SM, the tensor cores idle half the time
+    mma_finish_cycles: int = 700
+    mma_stored_per_cycle: int = 16
+
+    # Registers for addresses, counters and the epilogue's temporaries:
+    spare_registers: int = 56
+    deferred_spare_registers: int = 40  # a deferred epilogue works on one strip at a time
+    fp8_spare_registers: int = 24
+    fp8_band_registers: tuple[int, int] = 8, 12  # more for each band, with fp8 and int4 weights
+
+    # Defaults that follow from a tile:
+    most_stages: int = 12
+    enough_stages: int = 6
+    deep_stages: int = 4  # unpacking sets the pace, and more requests at once delay the first
+    prefetched_steps: int = 5
+    least_prefetched_bytes: int = 7 * 1024  # smaller boxes only delay the real loads
+    short_sum: int = 2048
+    short_prefetched_steps: int = 2  # more of a short sum costs more than it saves
+
+
+@dataclass(frozen=True)
+class Attention:
+    overlap: int = 3
+    clock_share: float = 33 / 34  # these cycles were fitted at a clock 3% below `Chip`'s
+
+    # The Hopper form. A warpgroup's own step is its scores' product and then its softmax.
+    softmax_per_exp: float = 1.9  # the softmax's time over that of its exponentials alone
+    own_step_cycles: int = 600  # the waits and barriers within that
+    step_scale: float = 0.94  # measured steps over the overlapped limits
+    tile_cycles: int = 1800  # between two tiles
+    one_store_slot_cycles: int = 330  # more, if each strip waits for the store before it
+    one_q_stage_cycles: int = 1000  # more, if the next queries cannot load meanwhile
+    uneven_tiles: float = 0.3  # what the busiest SM has beyond the mean
+    launch_us: float = 3
+
+    # The Ampere form:
+    mma_slowdown: float = 1.5  # on Hopper, mma.sync reaches two thirds of wgmma's rate
+    exposed_exps: float = 1.5  # the softmax's time likewise, which other resident CTAs hide
+    barrier_cycles: int = 150  # of each step
+    cta_cycles: int = 2000  # a CTA's start and end
+    load_us: float = 0.75  # the latency of memory, while all SMs are reading
+    busy_slots: float = 1.5  # slots that are being read on average, and so have no load in flight
+    wave_us: float = 0.5  # idle between two waves
+    drain: float = 0.33  # the part of the time of the loads in flight that shows at the end
+    prefetched_keys: int = 128  # of one SM; more would keep the previous kernel from ending
+    prefetch_us: float = 1  # what that many save
+    merge_us: float = 2.5  # the second kernel of split-KV
+    merge_part_us: float = 0.06  # and more, for each split
+
+    # Registers for addresses and counters, without and with masks, biases or lookups:
+    wgmma_spare_registers: tuple[int, int] = 26, 32
+    mma_spare_registers: tuple[int, int] = 56, 80
+
+
+@dataclass(frozen=True)
+class Scan:
+    load_cycles: int = 1500  # the latency of memory, while all SMs are reading
+    mixed_bandwidth: float = 0.8  # the part of memory's that is left when reads and writes mix
+
+    # The fused scan over TMA is bound by latencies, whatever a chunk's size.
+    tma_start_cycles: int = 4500
+    tma_chunk_cycles: int = 1450
+    tma_stall_cycles: int = 800  # with two stages
+    tma_stall_power: int = 3  # how quickly more stages remove that
+    # Over cp.async:
+    round_cycles: int = 600
+    round_elements_per_cycle: int = 10  # of B and x
+    round_stall_power: int = 6
+    round_scale: float = 1.2  # measured rounds over the sum of those parts
+    fused_spare_registers: int = 40
+
+    # `chunk_scan` in the `Rows` form:
+    item_cycles: int = 500
+    item_bytes_per_cycle: int = 24
+    item_stall: float = 0.25  # the part of a load's latency that shows with two stages
+    rows_start_cycles: int = 4000  # loading CB and C
+    uneven_waves: float = 0.5  # what the busiest SM has beyond the mean
+    rows_scale: float = 1.1  # measured times over the model's
+    rows_spare_registers: int = 80
+    # and in the `Chunks` form:
+    chunk_start_us: float = 2.5
+    chunk_tokens_per_us: int = 78  # of one head, when the products set the pace
+    scattered_heads: int = 1500  # with this many in a CTA, x's short pieces would halve bandwidth
+
+    step_rows_per_latency: int = 8  # `ssd_step`: this many rows take as long as one load's wait
+    step_spare_registers: int = 40
+    step_row_registers: int = 10
+
+
+CHIP, GEMV, GEMM, ATTENTION, SCAN = Chip(), Gemv(), Gemm(), Attention(), Scan()

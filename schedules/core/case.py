@@ -1,0 +1,84 @@
+"""What a rule makes of a function: a case for each kernel, and the condition to launch it."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from tvm import tirx
+
+from tirsched.schedules.core import log_format
+from tirsched.schedules.core.hardware import Gpu
+
+SYMBOLIC = 0  # in a problem, a size that is known only at run time
+ConfigT = TypeVar("ConfigT")
+StandIn = tuple[str, dict[str, Any]]  # a kernel of `tir_kernels`, and arguments for it
+
+
+class Case(ABC, Generic[ConfigT]):
+    """One kernel of a matched function, for one range of its symbolic length."""
+
+    family: ClassVar[str]  # as `tirsched.report` names it
+    config_types: ClassVar[Sequence[type]]
+    problem: Any  # a frozen description, which logs are looked up by
+    gpu: Gpu
+
+    @abstractmethod
+    def candidates(self) -> list[ConfigT]:
+        """The configurations worth trying, the default first."""
+
+    @abstractmethod
+    def fits(self, config: ConfigT) -> bool:
+        """Whether `config`, which may come from a log, is legal here."""
+
+    @abstractmethod
+    def emit(self, config: ConfigT) -> None:
+        """Emits the kernel's launches, through `core.code`."""
+
+    @abstractmethod
+    def explain(self, config: ConfigT) -> dict[str, str]: ...
+
+    def checks(self, config: ConfigT) -> list[tirx.Stmt]:
+        """What the host verifies before it launches this kernel."""
+        return []
+
+    def slowdown(self, own: ConfigT, later: "Case[Any]", theirs: Any) -> float:
+        """This case's time with the next branch's kernel, over that with its own.
+
+        It is infinite unless that kernel can take all of this branch's calls.
+        """
+        return math.inf
+
+    def stand_in(self) -> StandIn | None:
+        """What the tuner measures in this case's place; `None` if there is nothing to tune.
+
+        Arguments that the kernel lacks are dropped, and lengths that are `None` get typical values.
+        """
+        return None
+
+    def is_measured_by(self, stand_in: "Case[Any]") -> bool:
+        """Whether times of the stand-in's case hold for this one."""
+        return True
+
+    def decode(self, text: str) -> ConfigT | None:
+        """The configuration that a log holds as `text`, if it is legal here."""
+        config = log_format.decode(text.removeprefix(log_format.NEAR), self.config_types)
+        if config is None or self.fits(config):
+            return config
+        if not text.startswith(log_format.NEAR):
+            return None
+        return min(self.candidates(), key=lambda other: _distance(config, other), default=None)
+
+
+def _distance(config: Any, other: Any) -> float:
+    if type(config) is not type(other):
+        return math.inf
+    pairs = zip(vars(config).values(), vars(other).values(), strict=True)
+    return sum(abs(math.log((a + 1) / (b + 1))) for a, b in pairs)
+
+
+class Branch(NamedTuple):
+    """The first branch whose condition holds is launched; if none does, nothing is."""
+
+    condition: tirx.Expr
+    case: Case[Any]

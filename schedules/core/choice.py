@@ -1,0 +1,67 @@
+"""A case's configuration: a stored one if any applies, or else the default."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tirsched.schedules.core.case import Branch
+from tirsched.schedules.core.declined import Declined, require
+from tirsched.schedules.core.expr import static
+from tirsched.schedules.core.log_format import encode
+
+_SPARE_SLOWDOWN = 1.05  # by the time model
+
+
+class Stored(NamedTuple):
+    config: str
+    source: str
+
+
+# (encoded problem, architecture) to the stored configurations, the preferred first.
+Lookup = Callable[[str, int], Sequence[Stored]]
+
+
+def no_logs(problem: str, arch: int) -> Sequence[Stored]:
+    return ()
+
+
+def pinned(choices: Mapping[str, str]) -> Lookup:
+    return lambda problem, _: [Stored(choices[problem], "trace")] if problem in choices else []
+
+
+@dataclass(frozen=True)
+class Choice:
+    branch: Branch
+    config: Any
+    source: str
+
+
+def stored_choice(branch: Branch, lookup: Lookup) -> Choice | None:
+    case = branch.case
+    for stored in lookup(encode(case.problem), case.gpu.arch):
+        config = case.decode(stored.config)
+        if config is not None:
+            return Choice(branch, config, stored.source)
+        warnings.warn(f"{stored.source}: skipped, as {stored.config} does not apply", stacklevel=1)
+    return None
+
+
+def default_choice(branch: Branch) -> Choice:
+    case = branch.case
+    candidates = case.candidates()
+    if not candidates:
+        raise Declined("no configuration fits the GPU")
+    for check in case.checks(candidates[0]):
+        require(static(check.condition) != 0, "".join(part.value for part in check.message_parts))
+    return Choice(branch, candidates[0], "default")
+
+
+def without_spare_kernels(choices: Sequence[Choice]) -> list[Choice]:
+    """Each kernel takes time to build, so a default gives way to a next one that is as quick."""
+    kept = list(choices[-1:])
+    for choice in reversed(choices[:-1]):
+        slowdown = choice.branch.case.slowdown(choice.config, kept[0].branch.case, kept[0].config)
+        if choice.source != "default" or slowdown > _SPARE_SLOWDOWN:
+            kept.insert(0, choice)
+    return kept

@@ -1,0 +1,184 @@
+"""Emits TensorIR statements from ordinary Python, so that parts can be functions and classes.
+
+Python loops unroll; `loop` and `when` stay in the kernel. Indices are int32 until they address
+a tensor. They are never unsigned, because TVM simplifies unsigned arithmetic as if it were signed.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+from tvm import ir, tirx
+from tvm.script import tirx as T
+from tvm.tirx import Buffer, Expr, Stmt, Var
+from tvm_ffi import ObjectConvertible
+
+from tirsched.schedules.core.blocks import sequence
+from tirsched.schedules.core.expr import cast, dtype_of, i32, static
+
+Value: TypeAlias = Expr | int
+# TVM multiplies a constant count by the body's size in 32 bits, and unrolls if that overflows.
+_LONGEST_CONSTANT_LOOP = 2**16
+_SHORTEST_UNROLLED = 8  # fewer statements cost TVM less than a loop does
+_current: ContextVar[list[Stmt]] = ContextVar("statements")
+
+
+@contextmanager
+def recording() -> Iterator[list[Stmt]]:
+    """Collects what is emitted inside."""
+    statements: list[Stmt] = []
+    token = _current.set(statements)
+    try:
+        yield statements
+    finally:
+        _current.reset(token)
+
+
+def emit(item: Stmt | Expr) -> None:
+    _current.get().append(item if isinstance(item, Stmt) else tirx.Evaluate(item))
+
+
+@contextmanager
+def nested(wrap: Callable[[Stmt], Stmt]) -> Iterator[None]:
+    with recording() as body:
+        yield
+    emit(wrap(sequence(body)))
+
+
+def when(condition: Expr | bool) -> AbstractContextManager[None]:
+    known = static(condition)
+    if known is None:
+        # TVM would simplify the whole condition again for each register that is used under it.
+        condition = variable("holds", condition)
+        return nested(lambda body: tirx.IfThenElse(condition, body, None))
+    return nested(lambda body: body if known else tirx.Evaluate(0))
+
+
+def otherwise() -> AbstractContextManager[None]:
+    """The `else` of the `when` just closed, whose condition must not be a constant."""
+    branch = _current.get().pop()
+    return nested(lambda body: tirx.IfThenElse(branch.condition, branch.then_case, body))
+
+
+@contextmanager
+def loop(count: Value, name: str, unroll: bool = True) -> Iterator[Expr]:
+    """`unroll=False` also stops the CUDA compiler from unrolling."""
+    counter = Var(name, "int32")
+    if (static(i32(count)) or 0) > _LONGEST_CONSTANT_LOOP:
+        count = variable("turns", i32(count))
+    notes = {} if unroll else {"disable_unroll": True}
+    kind = tirx.ForKind.SERIAL
+    with nested(lambda body: tirx.For(counter, i32(0), i32(count), kind, body, None, notes)):
+        yield counter
+
+
+@contextmanager
+def unrolled(count: int, name: str) -> Iterator[Expr]:
+    """The CUDA compiler unrolls it, so it may index registers through `nth`.
+
+    A Python loop ends as the same machine code, but TVM then takes `count` times as long over it.
+    """
+    counter, notes = Var(name, "int32"), {"pragma_unroll_explicit": 0}
+    kind = tirx.ForKind.UNROLLED
+    with nested(lambda body: tirx.For(counter, i32(0), i32(count), kind, body, None, notes)):
+        yield counter
+
+
+def nth(run: Sequence[ir.TensorLoad], index: Value) -> ir.TensorLoad:
+    """`run[index]`, for neighbours from one call of `registers`."""
+    return tirx.BufferLoad(run[0].source, [run[0].indices[0] + index])
+
+
+def copy_registers(targets: Sequence[ir.TensorLoad], sources: Sequence[ir.TensorLoad]) -> None:
+    with unrolled(len(targets), "register") as at:
+        assign(nth(targets, at), nth(sources, at))
+
+
+def on_host_if(condition: Expr | bool) -> AbstractContextManager[None]:
+    """A loop of one turn or none: TVM places no barrier under an `if`, even one on the host."""
+    if static(condition) is not None:
+        return when(condition)
+    turns = tirx.Select(condition, 1, 0)
+    return nested(lambda body: tirx.For(Var("taken", "int32"), 0, turns, tirx.ForKind.SERIAL, body))
+
+
+def repeat_while(condition: Expr) -> AbstractContextManager[None]:
+    return nested(lambda body: tirx.While(condition, body))
+
+
+def attribute(key: str, value: Value, node: Any = 0) -> AbstractContextManager[None]:
+    return nested(lambda body: tirx.AttrStmt(node, key, value, body))
+
+
+def allocate(name: str, count: int, dtype: str, scope: str, alignment: int = -1) -> Buffer:
+    buffer = tirx.decl_buffer(
+        (count,), dtype, name, scope=scope, data_alignment=alignment, layout=None
+    )
+    emit(tirx.AllocBuffer(buffer))
+    return buffer
+
+
+def registers(name: str, count: int, dtype: str = "uint32", fill: Any = None) -> list[Expr]:
+    buffer = allocate(name, count, dtype, "local")
+    elements = [buffer[index] for index in range(count)]
+    if fill is not None and count > _SHORTEST_UNROLLED:
+        with unrolled(count, "register") as at:
+            assign(nth(elements, at), fill)
+    elif fill is not None:
+        for element in elements:
+            assign(element, fill)
+    return elements
+
+
+def variable(name: str, value: Value, dtype: str | None = None) -> Expr:
+    """A register that holds `value` as of now, and that `assign` may change."""
+    if isinstance(value, ObjectConvertible):  # `==` is built lazily
+        value = value.asobject()
+    dtype = dtype or ("int32" if isinstance(value, int) else dtype_of(value))
+    return registers(name, 1, dtype, value)[0]
+
+
+def kept(value: Expr) -> Expr:
+    """`value` in a register, unless it is a constant."""
+    return value if static(value) is not None else variable("kept", value)
+
+
+def assign(register: ir.TensorLoad, value: Value | float) -> None:
+    dtype = dtype_of(register)
+    value = tirx.const(value, dtype) if isinstance(value, float) else cast(dtype, value)
+    emit(tirx.BufferStore(register.source, value, register.indices))
+
+
+def divide(value: Value, divisor: Value) -> tuple[Expr, Expr]:
+    """Quotient and remainder of non-negative values, without floor division's fix-ups."""
+    value, divisor = i32(value), i32(divisor)
+    if static(divisor) == 1:
+        return value, i32(0)
+    quotient = variable("quotient", tirx.truncdiv(value, divisor))
+    return quotient, variable("remainder", value - quotient * divisor)
+
+
+def select(condition: Expr | bool, if_true: Any, if_false: Any) -> Any:
+    known = static(condition)
+    if known is None:
+        return tirx.Select(condition, if_true, if_false)
+    return if_true if known else if_false
+
+
+@functools.cache
+def _instruction(name: str) -> Callable[..., Expr]:
+    return T.ptx[name]
+
+
+def ptx(name: str, *operands: Any, **options: Any) -> None:
+    """One instruction, destinations first."""
+    emit(_instruction(name)(*operands, **options))
+
+
+def computed(name: str, dtype: str, *operands: Any) -> Expr:
+    """The result of an instruction with one destination."""
+    (result,) = registers(name.split(".")[0] + "_result", 1, dtype)
+    ptx(name, result, *operands)
+    return result

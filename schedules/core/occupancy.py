@@ -1,0 +1,43 @@
+"""How many of a grid's CTAs run at once, and in how many waves."""
+
+from dataclasses import dataclass
+
+from tirsched.schedules.core.hardware import Gpu
+from tirsched.tir_kernels._integers import ceil_div
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    """A grid of `tiles` units of work, each taking one CTA's resources."""
+
+    gpu: Gpu
+    tiles: int
+    threads: int
+    registers: int
+    shared: int
+    cluster: int = 1
+
+    @property
+    def ctas_per_sm(self) -> int:
+        return self.gpu.ctas_per_sm(self.threads, self.registers, self.shared)
+
+    @property
+    def slots(self) -> int:
+        return self.ctas_per_sm * self.gpu.clusters(self.cluster) * self.cluster
+
+    @property
+    def waves(self) -> int:
+        return ceil_div(self.tiles, self.slots)
+
+    @property
+    def last_wave_fill(self) -> float:
+        return self.tiles / self.slots - (self.waves - 1)
+
+    def explain(self) -> dict[str, str]:
+        return {
+            "threads": str(self.threads),
+            "shared memory": f"{self.shared} bytes",
+            "registers": f"{self.registers} (model)",
+            "CTAs per SM": str(self.ctas_per_sm),
+            "waves": f"{self.waves}, the last {self.last_wave_fill:.0%} full",
+        }

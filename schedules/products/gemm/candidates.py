@@ -1,0 +1,94 @@
+"""Lists the tiles worth trying for a GEMM, the quickest by the time model first."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+from tirsched.schedules.core.calibration import GEMM
+from tirsched.schedules.core.hardware import (
+    RESERVED_SHARED,
+    Gpu,
+)
+from tirsched.schedules.products.gemm import hopper
+from tirsched.schedules.products.gemm.legality import (
+    fits,
+)
+from tirsched.schedules.products.gemm.problem import Config, Mma, Problem, Wgmma
+from tirsched.schedules.products.gemm.resources import (
+    has_room_to_stage,
+)
+from tirsched.schedules.products.gemm.timing import estimate_us
+from tirsched.schedules.tiles import wgmma
+from tirsched.tir_kernels._products.quantize import FP8, FP8_BLOCK
+
+_PACKED_DEPTHS = (64, 128, 256)
+
+
+@functools.cache
+def candidates(problem: Problem, m: int, gpu: Gpu) -> list[Config]:
+    tiles: list[Config] = [
+        *(_wgmma_tiles(problem, m, gpu) if gpu.hopper and problem.tma else _mma_tiles(problem))
+    ]
+    legal = [config for config in tiles if fits(problem, config, gpu)]
+    return sorted(legal, key=lambda config: estimate_us(problem, m, config, gpu))
+
+
+def _wgmma_tiles(problem: Problem, m: int, gpu: Gpu) -> Iterator[Wgmma]:
+    clusters = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8)]
+    shapes = [(64, 1), (128, 2), (192, 3), (256, 2)]
+    fp8 = problem.dtype == FP8
+    depths = (FP8_BLOCK,) if fp8 else _PACKED_DEPTHS if problem.weights.packed else (64,)
+    for (rows, warpgroups), columns, cluster, depth in itertools.product(
+        shapes, range(16, 257, 8), clusters, depths
+    ):
+        tile = _completed(problem, m, Wgmma(rows, columns, warpgroups, 0, depth, *cluster), gpu)
+        yield from (c for c in _endings(problem, tile) if has_room_to_stage(problem, c))
+
+
+def _endings(problem: Problem, tile: Wgmma) -> list[Wgmma]:
+    """The ways in which sums leave the tensor cores."""
+    if problem.dtype != FP8:
+        return [tile] if problem.weights.packed else [tile, dataclasses.replace(tile, defer=1)]
+    in_turn = tile if has_room_to_stage(problem, tile) else dataclasses.replace(tile, pieces=2)
+    return [in_turn, dataclasses.replace(tile, pieces=2, partials=2)]
+
+
+def _completed(problem: Problem, m: int, bare: Wgmma, gpu: Gpu) -> Wgmma:
+    """With the choices that follow from its tile."""
+    (left, right), packed, fp8 = problem.bits, problem.weights.packed, problem.dtype == FP8
+    fixed, stage = hopper.shared_bytes(problem, bare), hopper.stage_bytes(problem, bare)
+    stages = (gpu.shared_per_cta - fixed) // stage
+    # A CTA that takes half an SM lets the next kernel's set itself up meanwhile.
+    in_half = (gpu.shared_per_sm // 2 - RESERVED_SHARED - fixed) // stage
+    if fp8 and bare.warpgroups == 1 and in_half >= GEMM.enough_stages:
+        stages = in_half
+    # A wave reads least from memory when its tiles form a square.
+    band = max(2 ** int(math.log2(gpu.sms * bare.columns * right / (bare.rows * left)) / 2), 2)
+    chosen = {"stages": min(stages, GEMM.most_stages), "band": band}
+    if fp8:  # unrolling any further would make ptxas spill registers
+        chosen["unrolled"] = 2 if packed else 4
+    elif packed and bare.columns <= 64 and bare.rows == wgmma.ROWS * bare.warpgroups:
+        chosen["at_once"] = bare.depth // 2  # a narrow product is too short to hide the unpacking
+    weight_bytes = (bare.rows * left if packed else bare.columns * right) * bare.depth // 8
+    streaming = m <= GEMM.streaming_rows and not problem.grouped
+    if streaming and weight_bytes >= GEMM.least_prefetched_bytes:
+        short = problem.k <= GEMM.short_sum and not packed
+        chosen["prefetch"] = GEMM.short_prefetched_steps if short else GEMM.prefetched_steps
+        if packed and bare.depth == _PACKED_DEPTHS[-1]:
+            chosen |= {"stages": min(stages, GEMM.deep_stages), "prefetch": GEMM.deep_stages // 2}
+    return Wgmma(**vars(bare) | chosen)
+
+
+def _mma_tiles(problem: Problem) -> Iterator[Mma]:
+    warp_tiles = [(64, 64), (64, 32), (32, 64), (32, 32), (16, 64), (16, 32)]
+    # Warps down, across, and along the sum.
+    warps = [(2, 4, 1), (4, 2, 1), (2, 2, 1), (1, 4, 1), (2, 2, 2), (1, 2, 2), (2, 1, 2)]
+    warps += [(1, 1, 4), (1, 2, 4), (2, 1, 4)]
+    if problem.weights.packed:  # taller grids, since warps side by side unpack the same weights
+        warp_tiles, warps = [*warp_tiles, (16, 128)], [*warps, (4, 1, 1), (8, 1, 1)]
+    for (rows, columns), (down, across, split), depth, stages in itertools.product(
+        warp_tiles, warps, (32, 64), (3, 4)
+    ):
+        yield Mma(rows * down, columns * across, depth * split, down, across, stages, split)

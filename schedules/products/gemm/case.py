@@ -1,0 +1,96 @@
+"""One kernel of a GEMM: its candidates, and its code."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tvm import tirx
+
+from tirsched.schedules.core.case import Case, StandIn
+from tirsched.schedules.core.checks import tile_check
+from tirsched.schedules.core.hardware import Gpu
+from tirsched.schedules.products.gemm import ampere, hopper, resources
+from tirsched.schedules.products.gemm.candidates import candidates
+from tirsched.schedules.products.gemm.description import Gemm
+from tirsched.schedules.products.gemm.legality import fits
+from tirsched.schedules.products.gemm.problem import Config, Mma, Problem, Wgmma
+from tirsched.schedules.products.gemm.timing import estimate_us
+from tirsched.schedules.products.stand_ins import reads_alike
+from tirsched.schedules.tiles.roles import consumer_registers
+from tirsched.schedules.tiles.scheduler import fewest_workers
+
+
+@dataclass(frozen=True)
+class GemmCase(Case[Config]):
+    gemm: Gemm
+    m: int  # the row count to rank tiles for
+    gpu: Gpu
+    family = "GEMM"
+    config_types = (Wgmma, Mma)
+
+    @cached_property
+    def problem(self) -> Problem:
+        return self.gemm.describe(self.m)
+
+    def candidates(self) -> list[Config]:
+        return candidates(self.problem, self.m, self.gpu)
+
+    def fits(self, config: Config) -> bool:
+        return fits(self.problem, config, self.gpu)
+
+    def checks(self, config: Config) -> list[tirx.Stmt]:
+        return [tile_check(self.gemm.tiling(config.rows, config.columns, config.band).most_tiles)]
+
+    def emit(self, config: Config) -> None:
+        if isinstance(config, Wgmma):
+            spared = resources.producer_registers(self.problem, config)
+            hopper.Kernel(self.gemm, self.problem, config, self.gpu, spared).emit()
+        else:
+            resident = resources.occupancy(self.problem, self.m, config, self.gpu).ctas_per_sm
+            ampere.Kernel(self.gemm, self.problem, config, self.gpu, resident).emit()
+
+    def slowdown(self, own: Config, later: Case[Any], theirs: Any) -> float:
+        with_theirs, with_own = (
+            estimate_us(self.problem, self.m, c, self.gpu) for c in (theirs, own)
+        )
+        return with_theirs / with_own
+
+    def stand_in(self) -> StandIn:
+        problem, weights = self.problem, self.problem.weights
+        sizes = {"m": self.m, "batch": problem.batch or None, "groups": problem.batch}
+        return "grouped_" * problem.grouped + weights.gemm_kernel, vars(
+            problem
+        ) | sizes | weights.arguments
+
+    def is_measured_by(self, stand_in: Case[Any]) -> bool:
+        return reads_alike(self.problem, stand_in.problem)
+
+    def explain(self, config: Config) -> dict[str, str]:
+        use = resources.occupancy(self.problem, self.m, config, self.gpu)
+        facts = {
+            "tile": f"{config.rows} x {config.columns} x {config.depth}",
+            "stages": str(config.stages),
+        }
+        if self.gemm.weights_left:
+            facts["weights"] = "unpacked in registers"
+        if config.split > 1:
+            facts["split-K"] = f"{config.split} {'CTAs' if isinstance(config, Wgmma) else 'warps'}"
+        if isinstance(config, Mma):
+            return {"form": "Ampere: cp.async and mma.sync", **facts, **use.explain()}
+        ctas = use.tiles if config.split > 1 else min(use.tiles, use.slots)
+        if config.trim and config.split == 1:
+            ctas = (
+                int(fewest_workers(use.tiles // config.cluster, use.slots // config.cluster))
+                * config.cluster
+            )
+        limit = consumer_registers(
+            config.warpgroups, resources.producer_registers(self.problem, config)
+        )
+        return {
+            "form": f"Hopper: TMA, and wgmma in {config.warpgroups} warpgroups",
+            **facts,
+            "multicast": f"{config.cluster_rows} x {config.cluster_columns} CTAs",
+            **use.explain(),
+            "registers": f"{resources.registers(self.problem, config)} (model) of {limit}",
+            "CTAs": f"{ctas} for {use.tiles // config.split} tiles",
+        }

@@ -1,0 +1,150 @@
+"""Lists a GEMV's legal layouts and ranks them by an estimate of their time."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tirsched.schedules.core.calibration import GEMV, overlapped
+from tirsched.schedules.core.hardware import STATIC_SHARED, WARP, Gpu
+from tirsched.schedules.core.occupancy import Occupancy
+from tirsched.schedules.products.gemv import diagonal, mma
+from tirsched.schedules.products.gemv.problem import Config, Diagonal, Lanes, Mma, Problem
+from tirsched.tir_kernels._integers import ceil_div
+
+_TYPICAL_N, _TYPICAL_BATCH = 16384, 4  # stand in for symbolic sizes
+_BURST_BYTES = 64  # the least that memory sends
+_SMALL_WEIGHT_BYTES = 0.5 + 2 / 32  # a nibble, and its part of a 16-bit scale for 32
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What one CTA of a layout does and takes."""
+
+    occupancy: Occupancy
+    columns: int
+    steps: int
+    step_depth: int
+    instructions: float  # of each thread
+
+
+def footprint(problem: Problem, config: Config, gpu: Gpu) -> Footprint:
+    m, vector = problem.m, problem.vector
+    if isinstance(config, Diagonal):
+        threads, registers = diagonal.threads(problem), config.registers
+        shared, columns = diagonal.shared_bytes(problem, config), config.columns
+        steps, depth = config.turns, problem.k
+        per_step, finish = GEMV.diagonal_pair * config.ahead, GEMV.diagonal_finish
+    elif isinstance(config, Mma):
+        threads, registers = config.threads, config.registers
+        shared, columns = mma.shared_bytes(problem, config), config.tiles * mma.TILE_ROWS
+        depth = config.warps * config.unroll * mma.LANES_PER_ROW * vector
+        steps, loads = ceil_div(problem.k, depth), 2 * config.tiles * config.unroll
+        packed = problem.weights.packed
+        per_piece = GEMV.mma_piece[packed] + GEMV.mma_piece_row[packed] * m
+        per_step = GEMV.mma_load[packed] * loads + per_piece * config.unroll
+        finish = GEMV.mma_finish + GEMV.mma_finish_tile * config.tiles
+    else:
+        along_k, threads = problem.layout == "nk", config.threads
+        outputs = m * config.repeat * (1 if along_k else vector)
+        shared, columns = 4 * outputs * threads, config.rows * outputs // m
+        depth = config.lanes * config.unroll * (vector if along_k else 1)
+        steps, loads = ceil_div(problem.k, depth), config.repeat * config.unroll
+        x_values = m * config.unroll * (vector if along_k else 1)
+        registers = (
+            GEMV.lanes_spare_registers
+            + outputs
+            + loads * min(ceil_div(vector, 2), 4)
+            + ceil_div(x_values, 2)
+        )
+        per_weight = m + GEMV.lanes_weight[vector > 8]
+        per_step = loads * (GEMV.lanes_load + vector * per_weight) + x_values + GEMV.lanes_step
+        turns = ceil_div(outputs * config.rows, threads // WARP)
+        finish = (
+            GEMV.lanes_finish
+            + 2 * outputs
+            + turns * (GEMV.lanes_finish_turn + 2 * config.lanes // WARP)
+        )
+    ctas = (problem.batch or _TYPICAL_BATCH) * ceil_div(problem.n or _TYPICAL_N, columns)
+    occupancy = Occupancy(gpu, ctas, threads, registers, shared)
+    return Footprint(occupancy, columns, steps, depth, steps * per_step + finish)
+
+
+def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
+    if min(v for name, v in vars(config).items() if name != "prefetch") < 1:
+        return False
+    if isinstance(config, Diagonal):
+        legal = problem.m == 1 and problem.weights.packed
+    elif isinstance(config, Mma):
+        legal = problem.layout == "nk" and problem.tensor_cores
+    else:
+        # With a ragged last turn over the lanes' sums, TVM would need a barrier inside an `if`.
+        legal = config.lanes % WARP == 0 and (config.threads * config.repeat).bit_count() == 1
+    if not legal or (config.prefetch and not _can_prefetch(problem, gpu)):
+        return False
+    use = footprint(problem, config, gpu).occupancy
+    return use.threads <= 1024 and use.shared <= STATIC_SHARED and use.ctas_per_sm > 0
+
+
+def _can_prefetch(problem: Problem, gpu: Gpu) -> bool:
+    # Which experts are wanted is known only once the previous kernel has ended.
+    return gpu.hopper and problem.layout == "nk" and not problem.gathered
+
+
+def _layouts(problem: Problem) -> Iterator[Config]:
+    """The register caps are the lowest at which ptxas does not spill."""
+    twos = [1, 2, 4, 8, 16, 32]
+    for ahead, turns in itertools.product((1, 2), twos[:5]):
+        yield from (Diagonal(turns, ahead, prefetch, 48 + 8 * ahead) for prefetch in (0, 1))
+    for warps, tiles, unroll, prefetch in itertools.product(twos, twos[:3], twos[:4], (0, 1)):
+        yield Mma(
+            warps, tiles, unroll, prefetch, 32 + 16 * tiles * unroll + 8 * problem.weights.packed
+        )
+    unrolls = [u for u in twos if u * min(problem.vector, 8) <= 64]
+    for rows, warps, repeat, unroll in itertools.product(twos, twos, twos[:4], unrolls):
+        yield from (Lanes(rows, warps * WARP, repeat, unroll, prefetch) for prefetch in (0, 1))
+
+
+def _is_prefetched_whole(problem: Problem, config: Config, cta: Footprint) -> bool:
+    """Whether it is one of the small CTAs that `GEMV.whole_prefetch_us` was measured on."""
+    if isinstance(config, Lanes):
+        small = problem.m == cta.columns == 1 and config.unroll == 2 and not problem.weights.packed
+    else:
+        small = isinstance(config, Diagonal) and config.ahead == 2
+    one_step = cta.steps == 1 and problem.k > GEMV.whole_prefetch_fill * cta.step_depth
+    return small and one_step and cta.occupancy.threads in GEMV.whole_prefetch_threads
+
+
+def estimate_us(problem: Problem, config: Config, gpu: Gpu) -> float:
+    cta = footprint(problem, config, gpu)
+    use = cta.occupancy
+    weight_us = (_SMALL_WEIGHT_BYTES if problem.vector > 8 else 2) / gpu.bytes_per_us
+    memory = GEMV.traffic * use.tiles * cta.columns * problem.k * weight_us
+    if problem.layout == "kn":  # a CTA reads a narrow strip of each row
+        memory *= max(_BURST_BYTES / (2 * cta.columns), 1)
+    latency = max(use.tiles / use.slots, 1) * (cta.steps * GEMV.load_us + GEMV.finish_us)
+    busiest_warps = ceil_div(use.tiles, gpu.sms) * use.threads / WARP
+    issue = busiest_warps * cta.instructions / GEMV.issues_per_us
+    steady = overlapped(memory, latency, issue, power=GEMV.overlap)
+
+    rows_in_flight = 2 * config.ahead if isinstance(config, Diagonal) else cta.columns
+    in_flight = min(use.tiles, use.slots) * rows_in_flight * min(cta.step_depth, problem.k)
+    tail = GEMV.tail_step_us * cta.steps + cta.instructions / GEMV.tail_instructions_per_us
+    tail += GEMV.tail_in_flight * in_flight * weight_us
+    tail += GEMV.tail_cta_bytes * gpu.sms * cta.columns * problem.k * weight_us
+    between_waves = GEMV.wave_us * use.waves / use.ctas_per_sm
+    head_start = 0.0
+    if config.prefetch:
+        head_start = GEMV.prefetch_gain * min(in_flight * weight_us, GEMV.prefetch_limit_us)
+        head_start += GEMV.whole_prefetch_us * _is_prefetched_whole(problem, config, cta)
+    return steady + tail + between_waves - head_start
+
+
+@functools.cache
+def candidates(problem: Problem, gpu: Gpu) -> list[Config]:
+    """The families take turns, since the model ranks best within one."""
+    legal = [config for config in _layouts(problem) if fits(problem, config, gpu)]
+    legal.sort(key=lambda config: estimate_us(problem, config, gpu))
+    turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    return sorted(legal, key=lambda config: next(turns[config.kind]))

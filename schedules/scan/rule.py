@@ -1,0 +1,120 @@
+"""The rule for Mamba-2's scan."""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tirsched.schedules.analysis.scan import SCANS, match_scan
+from tirsched.schedules.core import code
+from tirsched.schedules.core import expr as ex
+from tirsched.schedules.core.case import Branch, Case, StandIn
+from tirsched.schedules.core.declined import Declined
+from tirsched.schedules.core.hardware import Gpu
+from tirsched.schedules.core.labels import Label
+from tirsched.schedules.core.rule import TemplateRule
+from tirsched.schedules.scan import (
+    chunks,
+    fused_cp_async,
+    fused_tma,
+    model,
+    rows,
+    scheduler,
+    step,
+    storage,
+)
+from tirsched.schedules.scan.model import Config
+from tirsched.schedules.scan.problem import Chunks, Fused, Problem, Rows, Step
+from tirsched.schedules.tiles.fill import emit_fill
+from tirsched.tir_kernels._integers import power_of_two
+from tirsched.tir_kernels._loops import host_check
+from tirsched.tir_kernels._options import MAX_SIZE
+from tirsched.tir_kernels._scan.meaning import Scan
+
+
+@dataclass(frozen=True)
+class ScanCase(Case[Config]):
+    label: Label
+    scan: Scan
+    problem: Problem
+    gpu: Gpu
+    family = "Mamba2"
+    config_types = (Fused, Rows, Chunks, Step)
+
+    def candidates(self) -> list[Config]:
+        return model.candidates(self.problem, self.gpu)
+
+    def fits(self, config: Config) -> bool:
+        return model.fits(self.problem, config, self.gpu)
+
+    def checks(self, config: Config) -> list[tirx.Stmt]:
+        message = f"batch is too large: it makes over {MAX_SIZE} CTAs"
+        return [host_check(ex.simplify(self._ctas(config) <= MAX_SIZE), message)]
+
+    def _ctas(self, config: Config) -> tirx.Expr:
+        if isinstance(config, Fused):
+            return storage.ctas(self.scan)
+        if isinstance(config, Step):
+            return step.ctas(self.scan, config)
+        return scheduler.ctas(self.scan, self.problem, config.partition(self.problem))
+
+    def emit(self, config: Config) -> None:
+        scan = self.scan
+        if scan.zeroed:
+            emit_fill(self.gpu, {scan["out"]: 0}, scan["offsets"])
+        with code.on_host_if(ex.simplify(tirx.all(scan.batch > 0, self._ctas(config) > 0))):
+            self._emit(config)
+
+    def stand_in(self) -> StandIn:
+        kernel, arguments = self.label
+        return kernel, {name: value for name, value in arguments.items() if name != "dt_limit"}
+
+    def _emit(self, config: Config) -> None:
+        scan, problem, gpu = self.scan, self.problem, self.gpu
+        if isinstance(config, Fused):
+            (fused_tma if config.tma else fused_cp_async).emit(scan, problem, config, gpu)
+        elif isinstance(config, Rows):
+            rows.emit(scan, problem, config, gpu, model.occupancy(problem, config, gpu).ctas_per_sm)
+        elif isinstance(config, Chunks):
+            chunks.emit(scan, problem, config, gpu)
+        else:
+            step.emit(scan, config, gpu)
+
+    def explain(self, config: Config) -> dict[str, str]:
+        form = "Hopper: cp.async and wgmma" if self.gpu.hopper else "Ampere: cp.async and mma.sync"
+        if isinstance(config, Fused):
+            tile = f"inner chunks of {config.tokens} tokens, with the state in registers"
+            form = "Hopper: TMA and wgmma" if config.tma else form
+        elif isinstance(config, Rows | Chunks):
+            tokens, columns, heads = config.partition(self.problem)
+            tile = f"{tokens} tokens x {columns} columns, for {heads} heads in turn"
+        else:
+            form, tile = "one pass over the state", f"{config.repeat} rows for each thread"
+        stages = {} if isinstance(config, Step) else {"stages": str(config.stages)}
+        use = model.occupancy(self.problem, config, self.gpu)
+        return {"form": form, "tile": tile, **stages, **use.explain()}
+
+
+class Mamba2(TemplateRule):
+    """The scans of `tir_kernels`."""
+
+    only_rule_for = tuple(spec.name for spec in SCANS)
+
+    def _match(self, func: tirx.PrimFunc, gpu: Gpu) -> list[Branch]:
+        matched = match_scan(func)
+        if matched is None:
+            raise Declined
+        label, scan = matched
+        kernel, arguments = label
+        problem = Problem(
+            kernel,
+            power_of_two(arguments["batch"]),
+            power_of_two(arguments.get("seq")),
+            scan.heads,
+            scan.dim,
+            scan.groups,
+            scan.state,
+            scan.dtype,
+            scan.chunk if kernel == "chunk_scan" else 0,
+            "z" in scan,
+        )
+        return [Branch(ex.all_of([]), ScanCase(label, scan, problem, gpu))]

@@ -1,0 +1,1 @@
+"""The parts from which template rules compose their kernels."""

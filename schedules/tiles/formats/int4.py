@@ -1,0 +1,91 @@
+"""FBGEMM's int4."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import ir, tirx
+from tvm.tirx import Expr
+
+from tirsched.schedules.core import expr as ex
+from tirsched.schedules.core.axes import Axes
+from tirsched.schedules.core.evaluate import evaluate
+from tirsched.schedules.core.runs import is_aligned_run, is_constant_over
+from tirsched.schedules.tiles.formats.format import Factor
+from tirsched.schedules.tiles.formats.nibbles import NibbleFormat
+from tirsched.tir_kernels._options import HALF_DTYPES
+from tirsched.tir_kernels._products.quantize import FP8, FP8_BLOCK, INT4_GROUPS
+
+
+@dataclass(frozen=True)
+class Int4(NibbleFormat):
+    """A weight is `signed nibble * scale + zero`. A byte holds two, the lower nibble first."""
+
+    scales_per_group = 2
+    gemm_kernel = "gemm_int4"
+
+    def __str__(self) -> str:
+        return f"int4g{self.group}"
+
+    @classmethod
+    def match(cls, value: Expr, depth: Axes, dtype: str) -> Factor | None:
+        if isinstance(value, tirx.Cast) and ex.dtype_of(value) == dtype in HALF_DTYPES:
+            value = value.value  # the kernel rounds each weight to that type anyway
+        if not isinstance(value, tirx.Add) or dtype not in (*HALF_DTYPES, FP8):
+            return None
+        scaled, zero = _load_last(value)
+        if not isinstance(scaled, tirx.Mul):
+            return None
+        level, scale = _load_last(scaled)
+        loads = all(isinstance(term, ir.TensorLoad) for term in (scale, zero))
+        if not loads or ex.dtype_of(scale) != ex.dtype_of(zero) or not isinstance(level, tirx.Cast):
+            return None
+        groups = [
+            group
+            for group in INT4_GROUPS
+            if int(depth.size) % group == 0 and (dtype != FP8 or group >= FP8_BLOCK)
+            if all(is_constant_over(term, depth, group) for term in (scale, zero))
+        ]
+        pairs = _byte_of(level.value, depth)
+        if not groups or pairs is None or ex.dtype_of(scale) not in (*HALF_DTYPES, "float32"):
+            return None
+        return Factor(cls(groups[-1], ex.dtype_of(scale)), pairs, (scale, zero))
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"group": self.group, "scale_dtype": self.scale_dtype}
+
+
+def _load_last(node: Expr) -> list[Expr]:
+    sides = [ex.without_widening(side) for side in (node.a, node.b)]
+    return sorted(sides, key=lambda side: isinstance(side, ir.TensorLoad))
+
+
+def _byte_of(level: Expr, depth: Axes) -> ir.TensorLoad | None:
+    """The load of which `level` is the signed nibble for each place along `depth`, if there is one.
+
+    There are many ways to write that, so it is tried on every byte.
+    """
+    load, *_ = *ex.loads(level), None
+    if load is None or ex.dtype_of(load) not in ("int8", "uint8"):
+        return None
+    if not is_aligned_run(load, depth, repeat=2):
+        return None
+    (axis,), byte = depth.extents, tirx.Var("byte", ex.dtype_of(load))
+    level, pair, every = (
+        ex.replace_load(level, load, byte),
+        tirx.Var("pair", "int64"),
+        np.arange(256),
+    )
+
+    for odd in (0, 1):
+
+        def settled(index: Expr, odd: int = odd) -> Expr:
+            return ex.simplify(ex.substitute(index, {axis: pair * 2 + odd}))
+
+        # Only what holds no byte is simplified: TVM's simplifier lets nothing wrap around.
+        parts = ex.outermost(level, Expr, lambda node: not ex.used(node, [byte]))
+        got = evaluate(ex.replace(level, Expr, {p: settled(p) for p in parts}), {byte: every})
+        if got is None or not np.array_equal(got, (every >> 4 * odd & 15 ^ 8) - 8):
+            return None
+    return load

@@ -1,0 +1,76 @@
+"""Arithmetic on pairs of 16-bit floats that share a 32-bit register."""
+
+import numpy as np
+from tvm import tirx
+from tvm.tirx import Expr
+
+from tirsched.schedules.core import code
+from tirsched.schedules.core.expr import cast, dtype_of, u32
+
+PTX_TYPE = {"float16": "f16", "bfloat16": "bf16"}
+NIBBLE_POWER = {"float16": 1024.0, "bfloat16": 128.0}  # where the mantissa's last bit is 1
+_AND_OR = 0xEA  # lop3's truth table for (a & b) | c
+
+
+def constant(dtype: str, low: float, high: float | None = None) -> Expr:
+    """Values that the type must hold exactly; the same in both halves, if one is given."""
+
+    def bits(value: float) -> int:
+        if dtype == "float16":
+            return int(np.float16(value).view(np.uint16))
+        return int(np.float32(value).view(np.uint32)) >> 16
+
+    return u32(bits(low) | bits(low if high is None else high) << 16)
+
+
+def unpack(dtype: str, word: Expr, half: Expr | int) -> Expr:
+    """The low (0) or high (1) half of `word`."""
+    return tirx.reinterpret(dtype, cast("uint16", word >> u32(half * 16)))
+
+
+def widen(dtype: str, word: Expr) -> list[Expr]:
+    """Both halves in float32. The compiler cannot see through it, so it hoists none from a loop."""
+    if dtype == "bfloat16":
+        return [tirx.reinterpret("float32", permute(word, u32(0), to)) for to in (0x1044, 0x3244)]
+    word = permute(word, word, 0x3210)
+    return [cast("float32", unpack(dtype, word, half)) for half in (0, 1)]
+
+
+def pack(dtype: str, low: Expr, high: Expr) -> Expr:
+    """Two float32 values, rounded."""
+    return code.computed(f"cvt.rn.{PTX_TYPE[dtype]}x2.f32", "uint32", high, low)
+
+
+def join(low: Expr, high: Expr) -> Expr:
+    """Two 16-bit values. A pair that is being rounded from float32 takes one instruction."""
+    sources = [v.value if isinstance(v, tirx.Cast) else v for v in (low, high)]
+    if all(dtype_of(source) == "float32" for source in sources):
+        return pack(dtype_of(low), *sources)
+    bits = [u32(tirx.reinterpret("uint16", value)) for value in (low, high)]
+    return code.variable("pair", bits[0] | bits[1] << u32(16))
+
+
+def fma(dtype: str, a: Expr, b: Expr, c: Expr) -> Expr:
+    return code.computed(f"fma.rn.{PTX_TYPE[dtype]}x2", "uint32", a, b, c)
+
+
+def permute(a: Expr, b: Expr, selector: Expr | int) -> Expr:
+    return code.computed("prmt.b32", "uint32", a, b, u32(selector))
+
+
+def nibble_pairs(dtype: str, word: Expr, zero: int) -> list[Expr]:
+    """`nibble - zero`, exactly, for the nibbles (0,4), (1,5), (2,6) and (3,7) of `word`.
+
+    A nibble placed in the mantissa of a power of two is that power plus the nibble, so no
+    conversion is needed. float16's mantissa has room for two positions, which saves shifts.
+    """
+    power, positions = NIBBLE_POWER[dtype], 2 if dtype == "float16" else 1
+    pairs = []
+    for nibble in range(4):
+        position = nibble % positions
+        shifted, weight = word >> u32((nibble - position) * 4), 16.0**-position
+        mask = u32(0x000F000F << 4 * position)
+        raised = code.computed("lop3.b32", "uint32", shifted, mask, constant(dtype, power), _AND_OR)
+        offset = constant(dtype, -(power * weight + zero))
+        pairs.append(fma(dtype, raised, constant(dtype, weight), offset))
+    return pairs

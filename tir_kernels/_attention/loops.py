@@ -1,0 +1,84 @@
+"""Attention as plain loops: for each query, a running softmax over the keys that it sees."""
+
+from collections.abc import Callable
+
+from tvm import tirx
+from tvm.tirx import Expr, Stmt
+
+from tirsched.tir_kernels._attention.keys import Sequence
+from tirsched.tir_kernels._attention.meaning import Attention
+from tirsched.tir_kernels._indexing import f32
+from tirsched.tir_kernels._loops import assign, clear, each, function, in_order, scratch, when
+
+LOWEST = -3.4028234663852886e38  # finite, so that a row without keys makes no inf - inf
+
+
+def plain_attention(attention: Attention) -> tirx.PrimFunc:
+    state, sums = scratch("state", 4), scratch("sums", attention.dim)
+    score, largest, previous, total = (state[index] for index in range(4))
+    dim, zero = attention.dim, tirx.const(0, "float32")
+
+    def add_key(sequence: Sequence, i: Expr, head: Expr, j: Expr) -> Stmt:
+        key, value = (attention.keys.row(t, sequence, j, head // attention.group) for t in "kv")
+        logit = score * attention.scale
+        if attention.softcap:
+            logit = attention.softcap * tirx.tanh(logit / attention.softcap)
+        if "bias" in attention:
+            logit += f32(attention.of_score("bias", sequence.b, head, i, j))
+        weight, kept = tirx.exp(score - largest), tirx.exp(previous - largest)
+
+        def add_term(d: Expr) -> Stmt:
+            query = attention.of_query("q", sequence, i, head, d)
+            return assign(score, score + f32(query) * f32(key(d)))
+
+        steps = in_order(
+            assign(score, zero),
+            each("d", dim, add_term),
+            assign(score, logit),
+            assign(previous, largest),
+            assign(largest, tirx.max(largest, score)),
+            assign(total, total * kept + weight),
+            each("d", dim, lambda d: assign(sums[d], sums[d] * kept + weight * f32(value(d)))),
+        )
+        if "mask" not in attention:
+            return steps
+        return when(attention.of_score("mask", sequence.b, head, i, j), steps)
+
+    def attend(sequence: Sequence, i: Expr, head: Expr) -> Stmt:
+        first, end = attention.visible(sequence, i)
+
+        def store(d: Expr) -> Stmt:
+            mean = sums[d] * tirx.Select(total > 0, 1 / total, zero)
+            out = attention.of_query("out", sequence, i, head, d)
+            return assign(out, mean.astype(attention.dtype))
+
+        steps = [
+            assign(largest, tirx.const(LOWEST, "float32")),
+            assign(total, zero),
+            each("d", dim, lambda d: assign(sums[d], zero)),
+            each("j", end - first, lambda j: add_key(sequence, i, head, first + j)),
+            each("d", dim, store),
+        ]
+        if "lse" in attention:
+            lse = attention.of_query("lse", sequence, i, head)
+            steps.append(assign(lse, attention.stored_lse(largest + tirx.log(total))))
+        return in_order(*steps)
+
+    def append(sequence: Sequence, i: Expr, head: Expr) -> Stmt:
+        return attention.append(
+            sequence, i, head, lambda to, new: each("d", dim, lambda d: assign(to(d), new(d)))
+        )
+
+    def for_queries(heads: int, work: Callable[[Sequence, Expr, Expr], Stmt]) -> Stmt:
+        def for_sequence(b: Expr) -> Stmt:
+            sequence = attention.sequence(b)
+            return each(
+                "i", sequence.queries, lambda i: each("h", heads, lambda h: work(sequence, i, h))
+            )
+
+        return each("b", attention.batch, for_sequence)
+
+    stages = [for_queries(attention.keys.heads, append)] if "new_k" in attention else []
+    stages += map(clear, attention.outputs if attention.zeroed else [])
+    body = in_order(*attention.checks, *stages, for_queries(attention.heads, attend))
+    return function(attention.parameters, [state, sums], body)

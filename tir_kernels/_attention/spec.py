@@ -1,0 +1,176 @@
+"""Attention's options, and the tensors that follow from them."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Annotated
+
+from tvm import tirx
+
+from tirsched.tir_kernels._attention.loops import plain_attention
+from tirsched.tir_kernels._attention.meaning import BROADCAST, POSITIONS, Attention, broadcast_axes
+from tirsched.tir_kernels._attention.workspace import workspace_words
+from tirsched.tir_kernels._options import (
+    MAX_SIZE,
+    PACKINGS,
+    Arguments,
+    Batch,
+    Choice,
+    Half,
+    Length,
+    Letters,
+    Positive,
+    Size,
+)
+from tirsched.tir_kernels._spec import Spec
+from tirsched.tir_kernels._tensors import Declared, Parameter, token_axes
+
+MAX_DIM = 256
+SPLIT_UNIT = 128  # every key block of a few-query kernel divides it
+
+Queries = Annotated[int | None, Length("queries; `batch * q_len * heads` is at most 2^30")]
+Keys = Annotated[int | None, Length("keys; in a cache, the most that there can be", typical=4096)]
+Heads = Annotated[int, Size("query heads", unit="kv_heads")]
+KeyHeads = Annotated[int | None, Size("key and value heads; by default `heads`", optional=True)]
+Dim = Annotated[int, Size("a head's size; it costs as the next multiple of 32", MAX_DIM, unit=8)]
+Page = Annotated[
+    int | None, Size("keys in a page; `None` takes a contiguous `k` and `v`", optional=True)
+]
+Causal = Annotated[
+    bool | str, Choice("a query sees no key past its position", (False, True, *POSITIONS))
+]
+Scale = Annotated[float | None, Positive("multiplies the scores; by default `dim ** -0.5`")]
+Window = Annotated[
+    int | None, Size("a query sees the keys less than this far from its position", optional=True)
+]
+Softcap = Annotated[
+    float | None, Positive("a scaled score `s` becomes `softcap * tanh(s / softcap)`")
+]
+Mask = Annotated[bool | str, Letters("adds a bool tensor, true where a key is seen", *BROADCAST)]
+Bias = Annotated[bool | str, Letters("adds a tensor to the scores, after the softcap", *BROADCAST)]
+Packed = Annotated[
+    bool | str, Choice("sequences of unequal length, without a mask, bias or split", PACKINGS)
+]
+Append = Annotated[
+    bool, Choice("first writes `new_k` and `new_v` as the last keys, which `lengths` counts")
+]
+Split = Annotated[
+    int | None,
+    Size(
+        "a fixed number of keys for each split: a result then depends on no other sequence,"
+        " nor on `kv_len`",
+        unit=SPLIT_UNIT,
+        optional=True,
+    ),
+]
+Lse = Annotated[bool, Choice("adds the natural log-sum-exp of each row, in float32")]
+
+
+def attention(
+    *,
+    batch: Batch,
+    q_len: Queries,
+    kv_len: Keys,
+    heads: Heads,
+    dim: Dim,
+    kv_heads: KeyHeads = None,
+    dtype: Half = "float16",
+    causal: Causal = False,
+    scale: Scale = None,
+    window: Window = None,
+    softcap: Softcap = None,
+    mask: Mask = False,
+    bias: Bias = False,
+    packed: Packed = False,
+    split: Split = None,
+    lse: Lse = False,
+) -> tirx.PrimFunc:
+    """`(q[B,Sq,H,D], k[B,Sk,Hk,D], v, mask?, bias?, workspace, out[B,Sq,H,D], lse[B,Sq,H]?)`.
+
+    With `packed`, q, k, v and the outputs lose their batch axis, and `q_offsets[B+1]` and
+    `kv_offsets[B+1]` follow v. docs/attention.md defines each option.
+    """
+    return ATTENTION.make(**locals())
+
+
+def paged_attention(
+    *,
+    batch: Batch,
+    q_len: Queries,
+    kv_len: Keys,
+    heads: Heads,
+    dim: Dim,
+    kv_heads: KeyHeads = None,
+    page: Page = 16,
+    dtype: Half = "float16",
+    causal: Causal = True,
+    scale: Scale = None,
+    window: Window = None,
+    softcap: Softcap = None,
+    mask: Mask = False,
+    bias: Bias = False,
+    packed: Packed = False,
+    append: Append = False,
+    split: Split = None,
+    lse: Lse = False,
+) -> tirx.PrimFunc:
+    """`(q, pages[P,2,Hk,page,D], table[B,kv_len/page], lengths[B], ..., workspace, out, lse?)`.
+
+    `page=None` takes a contiguous cache `k[B,kv_len,Hk,D], v` in place of pages and table. The
+    dots stand for `q_offsets?, new_k?, new_v?, mask?, bias?`.
+    """
+    return PAGED_ATTENTION.make(**locals())
+
+
+def _parameters(arguments: Arguments) -> Iterator[Parameter]:
+    packed, cached, kv_len = arguments["packed"], "page" in arguments, "kv_len"
+    kv_heads = "heads" if arguments["kv_heads"] is None else "kv_heads"
+    queries = token_axes(arguments, "q_len", packed)
+    yield Parameter("q", f"{queries} heads dim")
+    if arguments.get("page"):
+        pages = "ceil_div(kv_len,page)"
+        if arguments["kv_len"] is None:
+            pages, kv_len = "table_pages", "table_pages*page"
+        yield Parameter("pages", f"page_count 2 {kv_heads} page dim")
+        yield Parameter("table", f"batch {pages}", "int32")
+    else:
+        keys = token_axes(arguments, "kv_len", packed and not cached)
+        yield from (Parameter(name, f"{keys} {kv_heads} dim") for name in "kv")
+    if cached:
+        yield Parameter("lengths", "batch", "int32")
+    if packed:
+        # TVM reads a symbolic size only from an axis of exactly that length.
+        count = "batch+1" if cached or arguments["batch"] is not None else "offset_count"
+        for name in ["q_offsets"] if cached else ["q_offsets", "kv_offsets"]:
+            yield Parameter(name, count, "int32")
+    if arguments.get("append"):
+        yield from (Parameter(name, f"{queries} {kv_heads} dim") for name in ("new_k", "new_v"))
+    axes = {"1": "1", "b": "batch", "h": "heads", "g": kv_heads, "q": "q_len", "k": kv_len}
+    for name, letters in broadcast_axes(arguments).items():
+        shape = " ".join(axes[letter] for letter in letters)
+        yield Parameter(name, shape, "bool" if name == "mask" else "dtype")
+    yield Parameter("workspace", "workspace_size", "float32")
+    yield Parameter("out", f"{queries} heads dim")
+    if arguments["lse"]:
+        yield Parameter("lse", f"{queries} heads", "float32")
+
+
+def _check(arguments: Arguments) -> None:
+    for name in ("mask", "bias", "split"):
+        if arguments["packed"] and arguments[name]:
+            raise ValueError(f"{name} must be left out with packed, as it needs one q_len")
+    rows = math.prod(int(arguments[name] or 1) for name in ("batch", "q_len", "heads"))
+    if rows > MAX_SIZE:
+        raise ValueError(f"batch * q_len * heads must be at most {MAX_SIZE}, got {rows}")
+
+
+def _loops(declared: Declared) -> tirx.PrimFunc:
+    return plain_attention(Attention.of(declared))
+
+
+ATTENTION = Spec(attention, _parameters, _loops, _check, workspace=workspace_words, labelled=True)
+PAGED_ATTENTION = dataclasses.replace(
+    ATTENTION,
+    function=paged_attention,
+    mutates=lambda arguments: "pages" if arguments.get("append") else None,
+)

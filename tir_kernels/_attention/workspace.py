@@ -1,0 +1,41 @@
+"""How large a workspace is enough on every GPU. The schedules keep within these numbers."""
+
+from typing import Any
+
+from tirsched.tir_kernels._attention.meaning import broadcast_axes
+from tirsched.tir_kernels._integers import ceil_div
+from tirsched.tir_kernels._options import Arguments
+
+COUNTER_WORDS = 4  # the tile scheduler's, at the start
+WORD = 32  # keys whose mask bits share a word
+STATE_WORDS = 4  # after a split's sums for a row: its reference, its total, and padding to 16 bytes
+LEAST_KEYS = 256  # of a split; a shorter one saves less than the merge costs
+FEW_QUERIES = 32  # up to here a fixed split size applies; longer runs of queries are never split
+_SPLIT_ROWS = 16384  # a row for each warp of a large GPU, and then some
+
+
+def fixed_words(dim: int, rows: Any = _SPLIT_ROWS) -> Any:
+    """By default enough for any lengths, unless there is a mask or a fixed split size."""
+    return 2 * COUNTER_WORDS + rows * (dim + STATE_WORDS)
+
+
+def workspace_words(arguments: Arguments) -> Any:
+    """The lengths may be TVM's or PyTorch's symbolic integers, and `None` with packed sequences."""
+    batch, q_len, kv_len = lengths = [arguments[name] for name in ("batch", "q_len", "kv_len")]
+    if any(length is None for length in lengths):
+        return fixed_words(arguments["dim"])
+    heads, page, split = arguments["heads"], arguments.get("page") or 1, arguments["split"]
+    kv_heads, keys = arguments["kv_heads"] or heads, ceil_div(kv_len, page) * page
+    rows = _SPLIT_ROWS
+    if split:
+        queries = min(q_len, FEW_QUERIES) if isinstance(q_len, int) else FEW_QUERIES
+        rows = batch * queries * heads * ceil_div(keys, split)
+    elif all(isinstance(length, int) for length in lengths):
+        rows = min(batch * q_len * heads * (keys // LEAST_KEYS), _SPLIT_ROWS)
+    words = fixed_words(arguments["dim"], rows)
+    if letters := broadcast_axes(arguments).get("mask"):
+        extents = {"1": 1, "b": batch, "h": heads, "g": kv_heads, "q": q_len}
+        masks, head_groups, queries = (extents[letter] for letter in letters[:3])
+        row_tiles = (heads if head_groups > 1 else heads // kv_heads) * ceil_div(q_len, 16)
+        words += masks * (head_groups * queries + row_tiles) * (keys // WORD + 8)
+    return words

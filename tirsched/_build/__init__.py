@@ -1,0 +1,1 @@
+"""Builds the functions that our rules take: in parallel, and once for all processes."""

@@ -1,0 +1,165 @@
+"""Inputs and references for the attention kernels."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tirsched._measure.references.subject import Subject
+
+_MASK_TILE, _MASK_DENSITY = 128, 0.225
+_SCORES_AT_ONCE = 2**27
+
+
+class Attention(Subject):
+    @property
+    def kv_heads(self) -> int:
+        return int(self.arguments["kv_heads"] or self.arguments["heads"])
+
+    @property
+    def group(self) -> int:
+        return int(self.arguments["heads"] // self.kv_heads)
+
+    @property
+    def scale(self) -> float:
+        return float(self.arguments["scale"] or 1 / math.sqrt(self.arguments["dim"]))
+
+    def shift(self, queries: int, keys: int) -> int:
+        """A query's position less its index."""
+        shifts = {"top_left": 0, "absolute": abs(keys - queries)}
+        return shifts.get(self.arguments["causal"], keys - queries)
+
+    def letters(self, name: str) -> str:
+        """Of the mask's or the bias's axes."""
+        value = self.arguments[name]
+        return "11qk" if value == 1 else str(value or "")
+
+    def _shapes(self) -> dict[str, list[int]]:
+        """Of the inputs, in their order."""
+        given, cached = self.arguments, "page" in self.arguments
+        batch, q_len, kv_len, heads, dim = (
+            given[n] for n in ("batch", "q_len", "kv_len", "heads", "dim")
+        )
+        queries = [batch * q_len] if given["packed"] else [batch, q_len]
+        shapes = {"q": [*queries, heads, dim]}
+        if page := given.get("page"):
+            pages = math.ceil(kv_len / page)
+            shapes |= {
+                "pages": [batch * pages, 2, self.kv_heads, page, dim],
+                "table": [batch, pages],
+            }
+        else:
+            keys = [batch * kv_len] if given["packed"] and not cached else [batch, kv_len]
+            shapes |= {name: [*keys, self.kv_heads, dim] for name in "kv"}
+        sizes = {"1": 1, "b": batch, "h": heads, "g": self.kv_heads, "q": q_len, "k": kv_len}
+        optional = {
+            "lengths": cached and [batch],
+            "q_offsets": given["packed"] and [batch + 1],
+            "kv_offsets": given["packed"] and not cached and [batch + 1],
+            **{
+                n: given.get("append") and [*queries, self.kv_heads, dim]
+                for n in ("new_k", "new_v")
+            },
+            **{n: [sizes[letter] for letter in self.letters(n)] for n in ("mask", "bias")},
+            "workspace": [self.workspace],
+        }
+        return shapes | {name: shape for name, shape in optional.items() if shape}
+
+    def named(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+        return dict(zip(self._shapes(), tensors, strict=False))
+
+    def inputs(self) -> list[Tensor]:
+        """Every sequence is as long as it may be, and the pages are shuffled."""
+        return [self._input(name, shape) for name, shape in self._shapes().items()]
+
+    def _input(self, name: str, shape: list[int]) -> Tensor:
+        whole: dict[str, Any] = {"dtype": torch.int32, "device": self.device}
+        if name == "workspace":
+            return torch.full(shape, torch.nan, device=self.device)
+        if name == "table":
+            return torch.randperm(math.prod(shape), generator=self.generator, **whole).view(shape)
+        if name == "lengths":
+            return torch.full(shape, self.arguments["kv_len"], **whole)
+        if name.endswith("_offsets"):
+            return torch.arange(shape[0], **whole) * self.arguments[name.replace("offsets", "len")]
+        return self._tiled_mask(shape) if name == "mask" else self.normal(*shape)
+
+    def _tiled_mask(self, shape: list[int]) -> Tensor:
+        *leading, rows, columns = shape
+        tiles = [*leading, -(-rows // _MASK_TILE), -(-columns // _MASK_TILE)]
+        kept = torch.rand(tiles, generator=self.generator, device=self.device) < _MASK_DENSITY
+        kept.diagonal(tiles[-1] - tiles[-2], -2, -1).fill_(True)
+        whole = kept.repeat_interleave(_MASK_TILE, -2).repeat_interleave(_MASK_TILE, -1)
+        return whole[..., :rows, :columns].contiguous()
+
+    def compute(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        tensors, group = self.named(inputs), self.group
+        out = torch.zeros_like(tensors["q"], dtype=dtype)
+        lse = torch.zeros_like(out[..., 0], dtype=torch.promote_types(dtype, torch.float32))
+        for b, place, k, v in self.sequences(tensors):
+            q = tensors["q"][place]
+            step = max(_SCORES_AT_ONCE // max(len(k) * self.arguments["heads"], 1), 1)
+            keys, values = (t.to(dtype).transpose(0, 1) for t in (k, v))
+            for first in range(0, len(q), step):
+                rows = slice(first, first + step)
+                scaled = (q[rows].to(dtype) * self.scale).transpose(0, 1)
+                scores = scaled.reshape(len(keys), -1, q.shape[-1]) @ keys.mT
+                scores = scores.view(*scaled.shape[:2], len(k))
+                scores = self._adjusted(scores, tensors, b, rows, len(q))
+                weights = scores.softmax(-1).nan_to_num_(0)
+                weights = weights.view(len(keys), group * scaled.shape[1], len(k))
+                out[place][rows] = (weights @ values).view(scaled.shape).transpose(0, 1)
+                if self.arguments["lse"]:
+                    lse[place][rows] = scores.to(lse.dtype).logsumexp(-1).T
+        return [out, lse] if self.arguments["lse"] else [out]
+
+    def sequences(self, tensors: dict[str, Tensor]) -> Iterator[tuple[int, Any, Tensor, Tensor]]:
+        """`(b, where its queries are, its keys, its values)`."""
+
+        def place(offsets: str, b: int) -> Any:
+            return slice(*tensors[offsets][b : b + 2].tolist()) if offsets in tensors else b
+
+        for b in range(self.arguments["batch"]):
+            if "pages" in tensors:
+                ids = tensors["table"][b].clamp(0, len(tensors["pages"]) - 1)
+                cache = tensors["pages"][ids].permute(1, 0, 3, 2, 4).flatten(1, 2)
+            else:
+                cache = torch.stack([tensors[name][place("kv_offsets", b)] for name in "kv"])
+            if "lengths" in tensors:
+                cache = cache[:, : max(int(tensors["lengths"][b]), 0)]
+            if "new_k" in tensors:
+                new = torch.stack([tensors[f"new_{n}"][place("q_offsets", b)] for n in "kv"])
+                count = min(new.shape[1], cache.shape[1])
+                cache[:, cache.shape[1] - count :] = new[:, new.shape[1] - count :]
+            yield b, place("q_offsets", b), cache[0], cache[1]
+
+    def _adjusted(
+        self, scores: Tensor, tensors: dict[str, Tensor], b: int, rows: slice, queries: int
+    ) -> Tensor:
+        keys = scores.shape[-1]
+
+        def broadcast(name: str) -> Tensor:
+            values = tensors[name][b % len(tensors[name])]
+            values = values.expand(-1, queries, -1)[:, rows, :keys]
+            return (
+                values.repeat_interleave(self.group, 0) if 1 < len(values) < len(scores) else values
+            )
+
+        if self.arguments["softcap"]:
+            scores = self.arguments["softcap"] * torch.tanh(scores / self.arguments["softcap"])
+        if "bias" in tensors:
+            scores = scores + broadcast("bias").to(scores.dtype)
+        position = torch.arange(queries, device=self.device)[rows, None]
+        ahead = torch.arange(keys, device=self.device) - position
+        ahead -= self.shift(queries, keys)
+        hidden = (ahead > 0) & bool(self.arguments["causal"])
+        if self.arguments["window"]:
+            hidden |= ahead.abs() >= self.arguments["window"]
+        if "mask" in tensors:
+            hidden = hidden | ~broadcast("mask")
+        return scores.masked_fill_(hidden, -torch.inf)
+
+    def bytes_read(self, inputs: Sequence[Tensor]) -> int:
+        return super().bytes_read(inputs[:-1])
