@@ -137,6 +137,7 @@ def measure(
             "us": times[phase],
             "peer": theirs,
             "peer_us": times[theirs],
+            "peers": {theirs: times[theirs]},
             "error": float(f"{(got[phase] - exact).norm() / exact.norm():.3g}"),
             "gpu": torch.cuda.get_device_name() if device == "cuda" else "none",
         }

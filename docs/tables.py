@@ -1,11 +1,12 @@
 """Writes the manual's tables from the kernels' specs, under each `<!-- KIND: NAME... -->`."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tirsched.tir_kernels._operator import OPERATORS
+from tirsched import relax_ops
 from tirsched.tir_kernels._options import Choice, Letters
 from tirsched.tir_kernels._spec import KERNELS, Spec
 
@@ -49,8 +50,8 @@ def arguments(names: list[str]) -> Iterator[str]:
 
 def operators(names: list[str]) -> Iterator[str]:
     yield "| Operator | By position | By keyword |\n|---|---|---|"
-    for name, operator in sorted(OPERATORS.items()):
-        parameters = operator.signature.parameters.values()
+    for name in relax_ops.__all__:
+        parameters = inspect.signature(getattr(relax_ops, name)).parameters.values()
         cells = (
             ", ".join(f"`{p.name}`" for p in parameters if (p.kind is p.KEYWORD_ONLY) == keyword)
             for keyword in (False, True)
@@ -63,7 +64,7 @@ def with_tables(page: str) -> str:
         make = {"tensors": tensors, "arguments": arguments, "operators": operators}[found[2]]
         return found[1] + "".join(f"{line}\n" for line in make(found[3].split()))
 
-    return re.sub(r"(<!-- (\w+):(.*) -->\n)(?:\|.*\n)*", table, page)
+    return re.sub(r"(<!-- (\w+):(.*)-->\n)(?:\|.*\n)*", table, page)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from tvm import tirx
 from tirsched.schedules.core import blocks, code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.axes import Axes
+from tirsched.schedules.core.driver import with_host_code
 from tirsched.schedules.core.targets import gpu_for
 from tirsched.schedules.tiles import (
     cp_async,
@@ -40,7 +41,9 @@ def run(body, tensors, device, target=A100, threads=32, ctas=1, cluster=1):
     ):
         body(cta, cta.shared(32 * 1024, 1024), *buffers)
     func = tirx.PrimFunc(buffers, tirx.Evaluate(0)).with_attr("global_symbol", "main")
-    func = blocks.with_body(func, blocks.sequence(statements)).with_attr("s_tir", True)
+    func = blocks.with_body(func, with_host_code(blocks.sequence(statements))).with_attr(
+        "s_tir", True
+    )
     tensors = [t.to(device) for t in tensors]
     if device == "cuda":
         require_form(target)

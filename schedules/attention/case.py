@@ -17,9 +17,9 @@ from tirsched.schedules.attention.splits import Splits
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.case import Case, StandIn
+from tirsched.schedules.core.driver import stream_scratch
 from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.core.labels import Label
-from tirsched.schedules.core.workspace import stream_scratch
 from tirsched.schedules.tiles.fill import emit_fill
 from tirsched.tir_kernels._attention.meaning import Attention
 from tirsched.tir_kernels._attention.spec import ATTENTION

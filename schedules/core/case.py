@@ -42,12 +42,12 @@ class Case(ABC, Generic[ConfigT]):
         """What the host verifies before it launches this kernel."""
         return []
 
-    def slowdown(self, own: ConfigT, later: "Case[Any]", theirs: Any) -> float:
-        """This case's time with the next branch's kernel, over that with its own.
+    def times_us(self, own: ConfigT, later: "Case[Any]", theirs: Any) -> tuple[float, float]:
+        """This case's time with its own kernel, and with the next branch's, by the model.
 
-        It is infinite unless that kernel can take all of this branch's calls.
+        The latter is infinite unless that kernel can take all of this branch's calls.
         """
-        return math.inf
+        return 0, math.inf
 
     def stand_in(self) -> StandIn | None:
         """What the tuner measures in this case's place; `None` if there is nothing to tune.

@@ -10,7 +10,7 @@ from tirsched.schedules.core.declined import Declined, require
 from tirsched.schedules.core.expr import static
 from tirsched.schedules.core.log_format import encode
 
-_SPARE_SLOWDOWN = 1.05  # by the time model
+_LEAST_SAVING, _LEAST_SAVED_US = 0.05, 1  # for a kernel to be worth its build time
 
 
 class Stored(NamedTuple):
@@ -61,7 +61,7 @@ def without_spare_kernels(choices: Sequence[Choice]) -> list[Choice]:
     """Each kernel takes time to build, so a default gives way to a next one that is as quick."""
     kept = list(choices[-1:])
     for choice in reversed(choices[:-1]):
-        slowdown = choice.branch.case.slowdown(choice.config, kept[0].branch.case, kept[0].config)
-        if choice.source != "default" or slowdown > _SPARE_SLOWDOWN:
+        own, other = choice.branch.case.times_us(choice.config, kept[0].branch.case, kept[0].config)
+        if choice.source != "default" or other - own > max(_LEAST_SAVING * own, _LEAST_SAVED_US):
             kept.insert(0, choice)
     return kept

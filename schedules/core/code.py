@@ -86,6 +86,12 @@ def unrolled(count: int, name: str) -> Iterator[Expr]:
         yield counter
 
 
+def each(count: int) -> Iterator[Expr]:
+    """`unrolled`, as the subject of a `for`."""
+    with unrolled(count, "step") as counter:
+        yield counter
+
+
 def nth(run: Sequence[ir.TensorLoad], index: Value) -> ir.TensorLoad:
     """`run[index]`, for neighbours from one call of `registers`."""
     return tirx.BufferLoad(run[0].source, [run[0].indices[0] + index])
@@ -100,7 +106,8 @@ def on_host_if(condition: Expr | bool) -> AbstractContextManager[None]:
     """A loop of one turn or none: TVM places no barrier under an `if`, even one on the host."""
     if static(condition) is not None:
         return when(condition)
-    turns = tirx.Select(condition, 1, 0)
+    # In a variable, or TVM would study the condition again for each register of the kernel.
+    turns = variable("turns", tirx.Select(condition, 1, 0))
     return nested(lambda body: tirx.For(Var("taken", "int32"), 0, turns, tirx.ForKind.SERIAL, body))
 
 

@@ -158,6 +158,13 @@ def all_of(conditions: Iterable[Expr | bool]) -> Expr:
     return result
 
 
+def conjuncts(condition: Expr) -> list[Expr]:
+    """The reverse of `all_of`."""
+    if isinstance(condition, tirx.And):
+        return conjuncts(condition.a) + conjuncts(condition.b)
+    return [] if static(condition) else [condition]
+
+
 _IF_THEN_ELSE = tirx.if_then_else(Var("c", "bool"), 0, 1).op
 
 

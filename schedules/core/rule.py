@@ -10,6 +10,7 @@ from tvm.s_tir import dlight
 from tvm.target import Target
 
 from tirsched.schedules.core import blocks, code
+from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.case import Branch
 from tirsched.schedules.core.checks import argument_checks
 from tirsched.schedules.core.choice import (
@@ -21,7 +22,7 @@ from tirsched.schedules.core.choice import (
     without_spare_kernels,
 )
 from tirsched.schedules.core.declined import Declined, Unsupported
-from tirsched.schedules.core.expr import simplify
+from tirsched.schedules.core.driver import with_host_code
 from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.core.labels import label_of
 from tirsched.schedules.core.log_format import encode
@@ -105,19 +106,27 @@ def stored_choices(rules: Sequence[TemplateRule], func: tirx.PrimFunc, gpu: Gpu)
 
 def realise(func: tirx.PrimFunc, choices: Sequence[Choice]) -> tirx.PrimFunc:
     """One function that holds every choice's kernel, and picks one on the host."""
-    untaken = tirx.const(True, "bool")
+    conditions = [choice.branch.condition for choice in choices]
     with code.recording() as body:
         body += argument_checks(func)
-        for choice in choices:
-            (condition, case), config = choice.branch, choice.config
-            with code.on_host_if(simplify(tirx.all(untaken, condition))):
-                for check in case.checks(config):
+        for at, choice in enumerate(choices):
+            with code.on_host_if(_first_to_hold(conditions[at], conditions[:at])):
+                for check in choice.branch.case.checks(choice.config):
                     code.emit(check)
-                case.emit(config)
-            untaken = tirx.all(untaken, tirx.Not(condition))
+                choice.branch.case.emit(choice.config)
     chosen = [f"{encode(c.branch.case.problem)} {encode(c.config)} {c.source}" for c in choices]
     attributes: dict[str, Any] = {CHOSEN: chosen}
     if choices[0].branch.case.gpu.hopper:
         attributes |= _DEPENDENT_LAUNCH
         compile_wgmma_for_sm90a()
-    return blocks.with_body(func, blocks.sequence(body)).with_attr(attributes)
+    return blocks.with_body(func, with_host_code(blocks.sequence(body))).with_attr(attributes)
+
+
+def _first_to_hold(condition: tirx.Expr, earlier: Sequence[tirx.Expr]) -> tirx.Expr:
+    """What the branches have in common is left out, or each of TVM's passes labours over it."""
+    own = ex.conjuncts(condition)
+    differences = [
+        ex.all_of(part for part in ex.conjuncts(other) if not any(ex.same(part, p) for p in own))
+        for other in earlier
+    ]
+    return ex.simplify(ex.all_of([*map(tirx.Not, reversed(differences)), condition]))

@@ -16,12 +16,12 @@ from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.axes import Axes
 from tirsched.schedules.core.blocks import buffer
 from tirsched.schedules.core.code import Value
+from tirsched.schedules.core.driver import encode_tensor_map
 from tirsched.schedules.tiles.launch import Cta
 from tirsched.schedules.tiles.shared import ITEM, SharedTile
 
 _MAX_RANK = 5
 _SWIZZLE_MODE = {16: 0, 32: 1, 64: 2, 128: 3}
-_FETCH_256_BYTES = 3
 
 
 class _Dimension(NamedTuple):
@@ -38,10 +38,6 @@ class Layout:
     dimensions: list[_Dimension]
     row: Var
     column: Var
-
-    @property
-    def item_type(self) -> str:
-        return str(self.tensor.dtype) if ex.item_bytes(self.tensor.dtype) == ITEM else "uint16"
 
     @property
     def rows(self) -> Expr:
@@ -127,17 +123,10 @@ class TensorMap:
             {layout.row: rows, layout.column: panel_columns}.get(d.coordinate, 1)
             for d in dimensions
         ]
-        encode = T.call_packed(
-            "runtime.cuTensorMapEncodeTiled",
-            *(handle, layout.item_type, len(dimensions), layout.tensor.data),
-            *(d.extent for d in dimensions),
-            *(d.stride for d in dimensions[1:]),
-            *box,
-            *[1] * len(dimensions),
-            *(0, _SWIZZLE_MODE[panel_columns * ITEM], _FETCH_256_BYTES, 0),
-        )
+        shape, strides = [d.extent for d in dimensions], [d.stride for d in dimensions[1:]]
+        swizzle = _SWIZZLE_MODE[panel_columns * ITEM]
         with code.recording() as encoding, code.on_host_if(exists):
-            code.emit(encode)
+            encode_tensor_map(handle, layout.tensor, swizzle, shape, strides, box)
         cta.host += [tirx.Bind(handle, storage), *encoding]
         self.address = tirx.address_of(handle)
         self.copy = f"cp.async.bulk.tensor.{len(dimensions)}d"

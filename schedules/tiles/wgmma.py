@@ -42,8 +42,10 @@ def multiply(
     right = _Descriptors(b, b_transposed)
     left = _Descriptors(a, False) if isinstance(a, SharedTile) else a
     code.ptx("wgmma.fence.sync.aligned")
-    for step in range(depth // 16):
-        keep, place = T.ptx.pred(1 if step else i32(accumulate)), first // 16 + step
+    # Only a Python loop can pick among an operand's registers.
+    for step in (code.each if isinstance(a, SharedTile) else range)(depth // 16):
+        keep = T.ptx.pred(1 if accumulate is True else code.select(step > 0, 1, i32(accumulate)))
+        place = first // 16 + step
         for index, band in enumerate(c.bands):
             if isinstance(left, _Descriptors):
                 operands = [left.at(step, index * ROWS), right.at(place), keep, 1, 1, *[0] * halves]
@@ -70,12 +72,13 @@ class _Descriptors:
         between_row_groups = 8 * tile.swizzle // 16
         self.high = tirx.const((between_row_groups | _SWIZZLE_MODE[tile.swizzle] << 30), "uint32")
 
-    def at(self, step: int, row: Value = 0) -> Expr:
+    def at(self, step: Value, row: Value = 0) -> Expr:
         tile = self.tile
         if self.transposed:
             offset = step * 16 * tile.swizzle
         else:
-            panel, byte = divmod(step * 16 * ITEM, tile.swizzle)
+            each = tile.swizzle // (16 * ITEM)
+            panel, byte = step // each, step % each * (16 * ITEM)
             offset = panel * tile.panel_bytes + byte + row * tile.swizzle
         low = u32(self.low + offset // 16)
         return code.computed("mov.b64", "uint64", low, self.high)

@@ -146,10 +146,6 @@ class Compiler:
             return lambda warp: (
                 first(warp).offset + SHARED_START + warp.cta.rank * PEER_STRIDE
             ).astype(np.uint32)
-        if name == "tvm_call_packed":
-            return lambda warp: ptx.encode_tensor_map(
-                *(argument(warp) for argument in arguments[1:])
-            )
         if name == "if_then_else":
 
             def branch(warp):
@@ -170,6 +166,8 @@ class Compiler:
             return lambda warp: None
         if name == "labs":  # only ever for a tensor's address
             return lambda warp: np.int64(arguments[0](warp).data.ctypes.data)
+        if name == "tirsched_encode":
+            return lambda warp: ptx.encode_tensor_map(*(one(warp) for one in arguments))
         if name == "tirsched_allocate":
             return lambda warp: Memory(np.full(arguments[0](warp), POISON, np.uint8))
         if name == "tirsched_free":

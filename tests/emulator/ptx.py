@@ -36,19 +36,15 @@ def find(name):
     return getattr(Instruction, max(families, key=len))
 
 
-def encode_tensor_map(handle, dtype, rank, memory, *numbers):
-    numbers, item = [int(number) for number in numbers], np.dtype(dtype).itemsize
-    shape, strides, box = (
-        numbers[:rank],
-        numbers[rank : 2 * rank - 1],
-        numbers[2 * rank - 1 : 3 * rank - 1],
-    )
-    swizzle = 16 << numbers[-3]
+def encode_tensor_map(handle, memory, rank, swizzle, *numbers):
+    numbers, item, swizzle = [int(number) for number in numbers], 2, 16 << int(swizzle)
+    shape, strides, box = numbers[:rank], numbers[5 : 4 + rank], numbers[10 : 10 + rank]
     assert min(shape) > 0 and all(s % 16 == 0 for s in strides) and max(box) <= 256
     assert box[0] * item == swizzle
     handle.update(
         memory=memory, shape=shape, strides=[item, *strides], box=box, swizzle=swizzle, item=item
     )
+    return np.int32(0)
 
 
 def _swizzled(offsets, swizzle):

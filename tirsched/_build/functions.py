@@ -27,6 +27,8 @@ from tirsched.schedules.core.targets import gpu_for
 Schedule = Callable[[tvm.IRModule], tvm.IRModule]
 # The first gives the host code its calling convention, and the others must follow it.
 _OF_THE_FINAL_BUILD = ("tirx.MakePackedAPI", "tirx.FP8StorageLegalize", "tirx.BF16StorageLegalize")
+# These look for what no rule emits, and take a fifth of the time.
+_NEEDLESS = ("HoistIfThenElse", "InjectPermutedLayout", "InjectVirtualThread", "LoopPartition")
 
 
 def with_ours_built(
@@ -46,7 +48,7 @@ def with_ours_built(
     if not ours:
         return mod
     cores, mod = len(os.sched_getaffinity(0)), mod.clone()
-    with codegen(target) as writer, building(len(ours)) as bar, ThreadPoolExecutor(cores) as threads:
+    with codegen(target) as writer, building(len(ours) + 1) as bar, ThreadPoolExecutor(cores) as threads:
         # Each part costs the CUDA compiler a start, so there are no more than cores to run them.
         parts = max(cores // len(ours), 1) if present_gpu() else 1
         job = _Job(target, gpu, schedule, PassContext.current(), writer, parts)
@@ -56,8 +58,9 @@ def with_ours_built(
             for name, (host, *kernels) in zip(ours, lowered, strict=True):
                 mod[name] = host
                 modules += [threads.submit(writer.load, *part) for part in kernels]
-                modules[-1].add_done_callback(lambda _: bar.update())
+                bar.update()
             loaded = [module.result() for module in modules]
+            bar.update()
         finally:
             threads.shutdown(cancel_futures=True)
     return mod.with_attr("external_mods", [*(mod.attrs or {}).get("external_mods", []), *loaded])
@@ -76,7 +79,7 @@ class _Job:
         """The host function, and then the signatures and the source of each part of its kernels."""
         settings = {
             "opt_level": self.context.opt_level,
-            "disabled_pass": [*map(str, self.context.disabled_pass), *_OF_THE_FINAL_BUILD],
+            "disabled_pass": [*map(str, self.context.disabled_pass), *_OF_THE_FINAL_BUILD, *(f"s_tir.{name}" for name in _NEEDLESS)],
             "config": dict(self.context.config),
         }
         facts = tvm.ir.save_json(func), choices, str(self.target), self.gpu, settings, self.parts

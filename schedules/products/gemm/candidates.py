@@ -28,14 +28,19 @@ _PACKED_DEPTHS = (64, 128, 256)
 
 @functools.cache
 def candidates(problem: Problem, m: int, gpu: Gpu) -> list[Config]:
-    tiles: list[Config] = [
-        *(_wgmma_tiles(problem, m, gpu) if gpu.hopper and problem.tma else _mma_tiles(problem))
-    ]
-    legal = [config for config in tiles if fits(problem, config, gpu)]
+    # A symbolic row count ranks the same tiles several times.
+    legal = _legal(dataclasses.replace(problem, m=0, n=0), m <= GEMM.streaming_rows, gpu)
     return sorted(legal, key=lambda config: estimate_us(problem, m, config, gpu))
 
 
-def _wgmma_tiles(problem: Problem, m: int, gpu: Gpu) -> Iterator[Wgmma]:
+@functools.cache
+def _legal(problem: Problem, few_rows: bool, gpu: Gpu) -> list[Config]:
+    by_tma = gpu.hopper and problem.tma
+    tiles = _wgmma_tiles(problem, few_rows, gpu) if by_tma else _mma_tiles(problem)
+    return [config for config in tiles if fits(problem, config, gpu)]
+
+
+def _wgmma_tiles(problem: Problem, few_rows: bool, gpu: Gpu) -> Iterator[Wgmma]:
     clusters = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8)]
     shapes = [(64, 1), (128, 2), (192, 3), (256, 2)]
     fp8 = problem.dtype == FP8
@@ -43,7 +48,9 @@ def _wgmma_tiles(problem: Problem, m: int, gpu: Gpu) -> Iterator[Wgmma]:
     for (rows, warpgroups), columns, cluster, depth in itertools.product(
         shapes, range(16, 257, 8), clusters, depths
     ):
-        tile = _completed(problem, m, Wgmma(rows, columns, warpgroups, 0, depth, *cluster), gpu)
+        tile = _completed(
+            problem, few_rows, Wgmma(rows, columns, warpgroups, 0, depth, *cluster), gpu
+        )
         yield from (c for c in _endings(problem, tile) if has_room_to_stage(problem, c))
 
 
@@ -55,7 +62,7 @@ def _endings(problem: Problem, tile: Wgmma) -> list[Wgmma]:
     return [in_turn, dataclasses.replace(tile, pieces=2, partials=2)]
 
 
-def _completed(problem: Problem, m: int, bare: Wgmma, gpu: Gpu) -> Wgmma:
+def _completed(problem: Problem, few_rows: bool, bare: Wgmma, gpu: Gpu) -> Wgmma:
     """With the choices that follow from its tile."""
     (left, right), packed, fp8 = problem.bits, problem.weights.packed, problem.dtype == FP8
     fixed, stage = hopper.shared_bytes(problem, bare), hopper.stage_bytes(problem, bare)
@@ -72,7 +79,7 @@ def _completed(problem: Problem, m: int, bare: Wgmma, gpu: Gpu) -> Wgmma:
     elif packed and bare.columns <= 64 and bare.rows == wgmma.ROWS * bare.warpgroups:
         chosen["at_once"] = bare.depth // 2  # a narrow product is too short to hide the unpacking
     weight_bytes = (bare.rows * left if packed else bare.columns * right) * bare.depth // 8
-    streaming = m <= GEMM.streaming_rows and not problem.grouped
+    streaming = few_rows and not problem.grouped
     if streaming and weight_bytes >= GEMM.least_prefetched_bytes:
         short = problem.k <= GEMM.short_sum and not packed
         chosen["prefetch"] = GEMM.short_prefetched_steps if short else GEMM.prefetched_steps

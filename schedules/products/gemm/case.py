@@ -49,11 +49,11 @@ class GemmCase(Case[Config]):
             resident = resources.occupancy(self.problem, self.m, config, self.gpu).ctas_per_sm
             ampere.Kernel(self.gemm, self.problem, config, self.gpu, resident).emit()
 
-    def slowdown(self, own: Config, later: Case[Any], theirs: Any) -> float:
-        with_theirs, with_own = (
-            estimate_us(self.problem, self.m, c, self.gpu) for c in (theirs, own)
+    def times_us(self, own: Config, later: Case[Any], theirs: Any) -> tuple[float, float]:
+        with_own, with_theirs = (
+            estimate_us(self.problem, self.m, c, self.gpu) for c in (own, theirs)
         )
-        return with_theirs / with_own
+        return with_own, with_theirs
 
     def stand_in(self) -> StandIn:
         problem, weights = self.problem, self.problem.weights

@@ -1,6 +1,5 @@
 """One kernel of a GEMV: its candidates, and its code."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -50,11 +49,11 @@ class GemvCase(Case[Config]):
         else:
             lanes.emit(self.product, self.problem, config, self.gpu)
 
-    def slowdown(self, own: Config, later: Case[Any], theirs: Any) -> float:
+    def times_us(self, own: Config, later: Case[Any], theirs: Any) -> tuple[float, float]:
         if self.m == 1 or not isinstance(later, GemvCase):  # decoding always has its own kernel
-            return math.inf
+            return super().times_us(own, later, theirs)
         with_own = model.estimate_us(self.problem, own, self.gpu)
-        return model.estimate_us(later.problem, theirs, self.gpu) / with_own
+        return with_own, model.estimate_us(later.problem, theirs, self.gpu)
 
     def stand_in(self) -> StandIn:
         problem, weights = self.problem, self.problem.weights
