@@ -10,7 +10,7 @@ from tirsched.tir_kernels._spec import KERNELS
 
 # How large a size may be in the emulator. Any other is a count of a few.
 LARGEST = {"m": 150, "n": 250, "k": 600, "q_len": 150, "kv_len": 300, "seq": 200, "window": 200}
-LARGEST |= {"dim": 256, "page": 64, "split": 256, "z_row": 600}
+LARGEST |= {"dim": 256, "v_dim": 256, "page": 64, "split": 256, "z_row": 600}
 
 
 class Draw(random.Random):
@@ -24,7 +24,9 @@ class Draw(random.Random):
         spec = KERNELS[kernel]
         while True:
             drawn = self._arguments(spec)
-            text = f"{kernel}:" + ",".join(f"{name}={value}" for name, value in drawn.items())
+            text = f"{kernel}:" + ",".join(
+                f"{name}={value}" for name, value in drawn.items() if value != ()
+            )
             with suppress(ValueError):  # a limit that spans several options
                 spec.checked(drawn)
                 if self._has_inputs(drawn) and (hopper or "float8" not in text):
@@ -78,6 +80,8 @@ class Draw(random.Random):
                 return "".join(self.choice(letters[0] + letters) for letters in option.alphabets)
             case options.Positive():
                 return self.choice([0.2, 20] if name == "softcap" else [0.05, 0.2])
+            case options.Mod() | options.TensorList():  # a workload's text has no functions
+                return drawn[name]
             case options.Interval():
                 return 0.01, self.choice([0.05, 1])
         raise NotImplementedError(f"no draw for {option}")

@@ -123,7 +123,7 @@ def test_our_kernel_on_an_older_gpu_is_an_error():
 @pytest.mark.parametrize("keeps_label", [True, False])
 def test_an_edited_kernel_is_an_error(keeps_label):
     mod = module(lambda q: relax_ops.attention(q, q, q), HEADS)
-    edited = rewrite(mod["attention"], tvm.tirx.FloatImm, lambda c: c * 2 if c.value == 0.25 else c)
+    edited = rewrite(mod["attention"], tvm.tirx.Max, lambda node: tvm.tirx.Min(node.a, node.b))
     mod["attention"] = edited if keeps_label else edited.without_attr("tirsched.kernel")
     with pytest.raises(ValueError, match="attention gets no GPU kernel"):
         builds_for_a_gpu(mod)

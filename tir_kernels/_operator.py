@@ -12,12 +12,16 @@ from typing import Annotated, Any, Generic, NamedTuple, ParamSpec
 
 from tvm import tirx
 
-from tirsched.tir_kernels._options import Arguments
+from tirsched.tir_kernels._attention.tracing import traced_mods
+from tirsched.tir_kernels._options import MOST_LISTED, Arguments
 from tirsched.tir_kernels._spec import Spec, kernel_function
 from tirsched.tir_kernels._tensors import extent
 
 P = ParamSpec("P")
 Tensor = Annotated[Any, "tensor"]  # users pass PyTorch's or Relax's; operators see a `TensorType`
+Function = Annotated[Any, "function"]  # users pass a `score_mod` or `mask_mod`; operators see text
+Tensors = Annotated[Any, "tensors"]  # `aux`, the last parameter: the tensors that those read
+AUX_NAMES = [f"aux{number}" for number in range(MOST_LISTED)]
 Fixed = tuple[tuple[str, Any], ...]  # a kernel's arguments, in a form that has a hash
 OPERATORS: dict[str, "Operator[...]"] = {}
 
@@ -72,12 +76,30 @@ class Operator(Generic[P]):
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.function).replace(return_annotation=Any)
 
-    def request(self, given: Mapping[str, Any]) -> Request:
-        for name, value in given.items():
-            kind = self.function.__annotations__[name]
+    @property
+    def names(self) -> list[str]:
+        """Of the parameters, with one for each tensor that `aux` may hold."""
+        *others, last = self.signature.parameters
+        return others + (AUX_NAMES if last == "aux" else [last])
+
+    def flattened(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's arguments by `names`, with its functions traced."""
+        flat = dict(given)
+        if "aux" in self.signature.parameters:
+            mods = (flat.pop(name, None) for name in ("score_mod", "mask_mod", "aux"))
+            flat["score_mod"], flat["mask_mod"], aux = traced_mods(*mods)
+            flat |= dict(zip(AUX_NAMES, aux, strict=False))
+        return flat
+
+    def request(self, flat: Mapping[str, Any]) -> Request:
+        for name, value in flat.items():
+            kind = self.function.__annotations__.get(name, Tensor)
             absent = value is None and kind != Tensor
             if is_tensor(kind) and not absent and not isinstance(value, TensorType):
                 raise ValueError(f"{name} must be a tensor, got {type(value).__name__}")
+        given = dict(flat)
+        if aux := [given.pop(name) for name in AUX_NAMES if name in flat]:
+            given["aux"] = aux
         function: Callable[..., Request] = self.function
         return function(**given)
 

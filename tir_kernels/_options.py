@@ -9,6 +9,7 @@ from typing import Annotated, Any
 HALF_DTYPES = ("float16", "bfloat16")
 MAX_SIZE = 2**30  # leaves kernels room to round an int32 index up to a tile
 PACKINGS = (False, True, "zeros")  # the last also clears the rows that no sequence owns
+MOST_LISTED = 16  # tensors in one argument
 Arguments = Mapping[str, Any]
 
 
@@ -143,6 +144,30 @@ class Letters(Option):
     def limit(self) -> str:
         alphabets = ", ".join(f"`{alphabet}`" for alphabet in self.alphabets)
         return f'`False`, a letter each of {alphabets}, or `True` for `"{self.usual}"`'
+
+
+class Mod(Option):
+    """A function of the user's. By the time it is checked, it has been traced into text."""
+
+    limit = "a function, `None`"
+
+    def check(self, name: str, arguments: Arguments) -> None:
+        if not isinstance(arguments[name], str | None):
+            raise ValueError(f"{name} must be a function, got {arguments[name]!r}")
+
+
+class TensorList(Option):
+    """By the time it is checked, it holds each tensor's shape and type."""
+
+    limit = f"up to {MOST_LISTED} of `te.placeholder`"
+
+    def check(self, name: str, arguments: Arguments) -> None:
+        tensors = arguments[name]
+        pairs = isinstance(tensors, tuple | list) and all(
+            isinstance(t, tuple | list) for t in tensors
+        )
+        if not pairs or len(tensors) > MOST_LISTED:
+            raise ValueError(f"{name} must be a list of at most {MOST_LISTED} tensors")
 
 
 Half = Annotated[str, Choice("the type of the activations and the output", HALF_DTYPES)]

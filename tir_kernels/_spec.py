@@ -30,6 +30,8 @@ class Spec:
     mutates: Callable[[Arguments], str | None] = lambda arguments: None  # an input's name
     workspace: Callable[[Arguments], Any] | None = None  # float32 elements that are always enough
     labelled: bool = False  # its loop bounds are data, so no rule can read its meaning from them
+    # Left out of the label at their defaults, so that functions stay equal to those in users' logs.
+    unlabelled_defaults: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not self.function.__name__.startswith("_"):
@@ -77,7 +79,8 @@ class Spec:
         func = self.loops(self.declared(given))
         if not self.labelled:
             return func
-        return func.with_attr(LABEL, f"{self.name} {json.dumps(given, default=lambda v: v.item())}")
+        shown = {n: v for n, v in given.items() if v or n not in self.unlabelled_defaults}
+        return func.with_attr(LABEL, f"{self.name} {json.dumps(shown, default=lambda v: v.item())}")
 
 
 @functools.cache

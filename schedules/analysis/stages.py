@@ -1,5 +1,6 @@
 """Reads a function as a list of stages, each of which defines one whole buffer."""
 
+import dataclasses
 import itertools
 from dataclasses import dataclass
 
@@ -58,11 +59,34 @@ def read_stages(func: tirx.PrimFunc) -> list[Stage]:
     require(isinstance(func.body, s_tir.SBlockRealize), "it has no root block")
     reader = _Reader()
     reader.visit(func.body, {}, {})
-    buffers = [stage.buffer for stage in reader.stages]
-    require(len(set(buffers)) == len(buffers), "a buffer is written twice")
-    for producer, consumer in itertools.combinations(reader.stages, 2):
+    stages = _each_written_once(reader.stages)
+    for producer, consumer in itertools.combinations(stages, 2):
         _require_finished(producer, consumer)
-    return reader.stages
+    return stages
+
+
+def _each_written_once(stages: list[Stage]) -> list[Stage]:
+    """Where a later block overwrites a buffer, the earlier contents get a buffer of their own."""
+    for place, stage in enumerate(stages):
+        earlier = [at for at in range(place) if stages[at].buffer.same_as(stage.buffer)]
+        if not earlier:
+            continue
+        # Each element must be finished with by the time it is overwritten.
+        loops = {axis for axis, e in (stage.spatial | stage.reduce).items() if static(e) != 1}
+        pairs = zip(stage.index, stages[earlier[0]].index, strict=True)
+        apart = {*(new for new, old in pairs if new.same_as(old)), *stage.private_to}
+        for other in stages[earlier[0] : place]:
+            require(loops & {*other.spatial, *other.reduce} <= apart, "a buffer is written twice")
+        own = [load for load in loads(stage.value) if load.source.same_as(stage.buffer)]
+        require(all(map(stage.is_accumulator, own)), "a buffer is written twice")
+        old = tirx.decl_buffer(
+            stage.buffer.shape, stage.buffer.dtype, stage.buffer.name, layout=None
+        )
+        for at in range(earlier[0], place + (not stage.reduce)):
+            buffer = old if at == earlier[0] else stages[at].buffer
+            value = substitute(stages[at].value, {stage.buffer: old})
+            stages[at] = dataclasses.replace(stages[at], buffer=buffer, value=value)
+    return stages
 
 
 def _require_finished(producer: Stage, consumer: Stage) -> None:
@@ -81,6 +105,16 @@ def require_plain_elements(tensor: Buffer) -> None:
     dtype = tvm.DataType(str(tensor.dtype))
     require(dtype.lanes == 1, "a tensor holds vectors")
     require(dtype.bits % 8 == 0, f"a tensor's {dtype} elements are smaller than a byte")
+
+
+def require_plain_reads(func: tirx.PrimFunc, exprs: list[Expr], out: Buffer) -> None:
+    sources = buffers_of(exprs)
+    require(set(sources) <= set(func.params) - {out}, "it reads a buffer that is not an input")
+    for source in (*sources, out):
+        plain = not source.strides and static(source.elem_offset) == 0
+        require(plain and source.scope() == "global", "a tensor is strided or offset")
+        require_plain_elements(source)
+    require(not find(exprs, tirx.Let), "it binds variables inside an expression")
 
 
 def inlined(stages: list[Stage]) -> dict[Buffer, Expr]:
@@ -146,20 +180,20 @@ class _Reader:
                 require(static(iterator.dom.min) == 0, "a reduction does not count from 0")
                 summed.append(simplify(widened(values[iterator.var])))
         self.owners |= dict.fromkeys(block.alloc_buffers, tuple(axes))
-        if isinstance(block.body, tirx.BufferStore):
-            self.stages.append(self._stage(block, axes, values, summed))
+        if (store := _as_store(block.body)) is not None:
+            self.stages.append(self._stage(store, block.init, axes, values, summed))
         else:
             require(block.init is None and not summed, "a reduction is more than one store")
             self.visit(block.body, axes, values)
 
     def _stage(
         self,
-        block: s_tir.SBlock,
+        store: tirx.BufferStore,
+        init: Stmt | None,
         axes: dict[Var, Expr],
         values: dict[Var, Expr],
         summed: list[Expr],
     ) -> Stage:
-        store, init = block.body, block.init
         require(all(isinstance(axis, Var) for axis in summed), "a reduction axis is split")
         require((init is None) == (not summed), "a reduction has no initial value")
         if init is not None:
@@ -182,6 +216,29 @@ class _Reader:
             None if init is None else init.value,
             private_to,
         )
+
+
+def _as_store(body: Stmt | None) -> tirx.BufferStore | None:
+    """As one store, if it only names values first, or stores to one place under an `if`."""
+    if isinstance(body, tirx.SeqStmt):
+        *bindings, last = body.seq
+        store = _as_store(last) if all(isinstance(one, tirx.Bind) for one in bindings) else None
+        for binding in reversed(bindings) if store is not None else ():
+            store = substitute(store, {binding.var: binding.value})
+        return store
+    if isinstance(body, tirx.IfThenElse):
+        a, b = _as_store(body.then_case), _as_store(body.else_case)
+        if (
+            a is None
+            or b is None
+            or not a.buffer.same_as(b.buffer)
+            or not same(a.indices, b.indices)
+        ):
+            return None
+        return tirx.BufferStore(
+            a.buffer, tirx.if_then_else(body.condition, a.value, b.value), a.indices
+        )
+    return body if isinstance(body, tirx.BufferStore) else None
 
 
 def _require_whole(buffer: Buffer, index: tuple[Expr, ...], axes: dict[Var, Expr]) -> None:

@@ -10,9 +10,8 @@ from tvm.tirx import Expr
 
 from tirsched.schedules.attention.epilogue import Epilogue
 from tirsched.schedules.attention.key_blocks import BlockIterator, BlockRange
-from tirsched.schedules.attention.mask import MaskSummary
-from tirsched.schedules.attention.problem import Mma, Problem
-from tirsched.schedules.attention.producer import plainly_read
+from tirsched.schedules.attention.mask_summary import MaskSummary
+from tirsched.schedules.attention.problem import Mma, Problem, padded
 from tirsched.schedules.attention.scheduler import Tile, TileScheduler
 from tirsched.schedules.attention.scores import Scores
 from tirsched.schedules.attention.softmax import Softmax, rescale_if_needed
@@ -21,7 +20,7 @@ from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.code import kept
 from tirsched.schedules.core.hardware import WARP, Gpu
-from tirsched.schedules.tiles import cp_async, epilogue_store, launch, memory, mma, shared
+from tirsched.schedules.tiles import cp_async, epilogue_store, launch, memory, mma, shared, shuffles
 from tirsched.schedules.tiles.fragment import BAND, Fragment, across_row, fold
 from tirsched.schedules.tiles.shared import SharedTile
 from tirsched.schedules.tiles.split_k import reduce_splits
@@ -29,11 +28,22 @@ from tirsched.schedules.tiles.split_k import reduce_splits
 _LONGEST_STRIDE = 2**16  # of keys between threads, so that their indices stay within int32
 
 
+def _slot_bytes(problem: Problem, config: Mma) -> int:
+    return shared.tile_bytes(config.keys, max(problem.width, problem.v_width))
+
+
 def shared_bytes(problem: Problem, config: Mma) -> int:
     """The warps' partial sums, and then the epilogue's slots, reuse the slots."""
-    streaming = shared.tile_bytes(config.rows + config.slots * config.keys, problem.width)
-    partial_sums = config.warp_keys * config.rows * problem.width * 4 * (config.warp_keys > 1)
+    streaming = shared.tile_bytes(config.rows, problem.width) + config.slots * _slot_bytes(
+        problem, config
+    )
+    partial_sums = config.warp_keys * config.rows * problem.v_width * 4 * (config.warp_keys > 1)
     return max(streaming, partial_sums, config.threads // WARP * 2 * epilogue_store.SLOT_BYTES)
+
+
+def _ragged(dim: int) -> int | None:
+    """A head's columns, unless they fill its tile."""
+    return dim if dim < padded(dim) else None
 
 
 class Kernel:
@@ -57,7 +67,7 @@ class Kernel:
         parts = self.splits.count
         with launch.kernel(gpu, scheduler.count * parts, config.threads, size, ctas_per_sm) as cta:
             self.cta, self.arena = cta, cta.shared(size, shared.ALIGNMENT)
-            launch.expose(gpu, plainly_read(self.attention), cta.index | cta.thread)
+            launch.expose(gpu, scheduler.plainly_read, cta.index | cta.thread)
             index, part = code.divide(cta.index, parts)
             if config.prefetch:
                 with code.when(cta.index < gpu.sms * ctas_per_sm):
@@ -65,9 +75,22 @@ class Kernel:
                     self._prefetch(guess, self._block_range(guess, part))
             cta.await_previous_kernel([])
             self.tile = scheduler.tile(index)
-            with code.when(scheduler.exists(self.tile)):
+            with code.when(ex.all_of([scheduler.exists(self.tile), self._is_wanted()])):
                 self._finish(*self._attend(self._block_range(self.tile, part)), part)
         self.splits.emit_merge(gpu)
+
+    def _is_wanted(self) -> Expr | bool:
+        """Each warp looks at all of the tile's rows, and so all agree."""
+        if (wanted := self.scheduler.variant.wanted) is None:
+            return True
+        rows = (self.cta.lane + first for first in range(0, self.config.rows, WARP))
+        places = (tirx.min(row, self.config.rows - 1) for row in rows)
+        return (
+            shuffles.ballot(
+                tirx.any(*(self.scheduler.at_row(wanted, self.tile, row) for row in places))
+            )
+            != 0
+        )
 
     def _block_range(self, tile: Tile, part: Expr) -> BlockRange:
         block_range = BlockRange(self.scheduler, tile, self.config.keys)
@@ -109,36 +132,45 @@ class Kernel:
 
     def _attend(self, block_range: BlockRange) -> tuple[Fragment, Softmax]:
         config, cta, width, dtype = self.config, self.cta, self.problem.width, self.attention.dtype
+        v_width = self.problem.v_width
         rows, keys = config.rows // config.warp_rows, config.keys // config.warp_keys
         row, key = cta.warp % config.warp_rows * rows, self._key_warp * keys
         scores = Fragment.empty(rows // BAND, keys, cta.lane, row, key)
-        sums = Fragment.empty(rows // BAND, width, cta.lane, row)
+        sums = Fragment.empty(rows // BAND, v_width, cta.lane, row)
         q = SharedTile.at(self.arena, config.rows, width)
-        self.slot = SharedTile.at(self.arena + q.size, config.keys, width)
+        slots = [SharedTile.at(self.arena + q.size, config.keys, n) for n in (width, v_width)]
         queries = mma.SliceReader(q, "a", cta.lane, row, rows)
-        k = mma.SliceReader(self.slot, "b", cta.lane, key, keys)
-        v = mma.SliceReader(self.slot, "b_transposed", cta.lane, 0, width, key)
+        k = mma.SliceReader(slots[0], "b", cta.lane, key, keys)
+        v = mma.SliceReader(slots[1], "b_transposed", cta.lane, 0, v_width, key)
 
-        cp_async.Pieces(q, cta.thread, cta.threads).gather(self._query_row, self._columns)
-        self.ahead, blocks = (
-            BlockIterator(block_range, self.tile, self.summary, cta.lane) for _ in range(2)
+        cp_async.Pieces(q, cta.thread, cta.threads).gather(
+            self._query_row, _ragged(self.attention.dim)
         )
-        self.pieces = cp_async.Pieces(self.slot, cta.thread, cta.threads)
-        self.pipeline = cp_async.Pipeline(cta, config.slots, self.slot.size, self._fetch)
+        classes = self.summary.classes_of(self.tile) if self.summary else None
+        self.ahead, blocks = (BlockIterator(block_range, classes, cta.lane) for _ in range(2))
+        self.pieces = [cp_async.Pieces(slot, cta.thread, cta.threads) for slot in slots]
+        self.oldest = self.scheduler.oldest_key(self.tile.sequence)
+        self.pipeline = cp_async.Pipeline(
+            cta, config.slots, _slot_bytes(self.problem, config), self._fetch
+        )
         if self.attention.keys.page:
             self._prefetch_table(block_range)
         sums.fill(0.0)
-        softmax = Softmax.start(self.attention, len(sums.lines))
+        softmax = Softmax.start(self.scheduler.variant.score, len(sums.lines))
+        modified = Scores(
+            self.scheduler, self.tile, scores, config.keys, self.problem.bias == "tiles"
+        )
         with code.repeat_while(blocks.running):
             offset = self.pipeline.next()
             scores.fill(0.0)
             for step in range(width // 16):
                 mma.multiply(dtype, scores, queries.read(step), k.read(step, offset))
             offset = self.pipeline.next()
-            self._adjust(
-                Scores(self.scheduler, self.tile, scores, blocks.block, config.keys), blocks
-            )
-            rescale_if_needed(sums, softmax.weigh(scores))
+            modified.modify(blocks.block)
+            offsets = modified.tilt(blocks.block)
+            with code.when(blocks.needs_masking):
+                modified.hide(blocks.block, self.summary)
+            rescale_if_needed(sums, softmax.weigh(scores, offsets))
             for step, weights in enumerate(zip(*scores.as_operand(dtype), strict=True)):
                 mma.multiply(dtype, sums, list(weights), v.read(step, offset))
             blocks.advance()
@@ -150,10 +182,6 @@ class Kernel:
     def _key_warp(self) -> Expr:
         config = self.config
         return self.cta.warp // config.warp_rows if config.warp_keys > 1 else ex.i32(0)
-
-    @property
-    def _columns(self) -> int | None:
-        return self.problem.dim if self.problem.dim < self.problem.width else None
 
     def _query_row(self, offset: Expr) -> cp_async.Row:
         tile, row = self.tile, kept(self.tile.row + offset)
@@ -167,7 +195,10 @@ class Kernel:
         """Even items are keys, and odd ones their values."""
         attention, sequence, blocks = self.attention, self.tile.sequence, self.ahead
         head, last = self.scheduler.key_head(self.tile), ex.i32(attention.capacity) - 1
-        oldest = attention.visible(sequence, ex.i32(0))[0]
+        starts_late, dim = (
+            self.scheduler.variant.mask.starts_late,
+            (attention.dim, attention.v_dim)[item % 2],
+        )
 
         def key_row(within: Expr) -> cp_async.Row:
             j = blocks.block * self.config.keys + within
@@ -175,20 +206,13 @@ class Kernel:
             row = attention.keys.row("kv"[item % 2], sequence, place, head, kept)
             # What lies behind every query's window may hold NaN, like what follows the last key.
             return cp_async.Row(
-                ex.all_of([j < sequence.keys, not attention.window or j >= oldest]), row
+                ex.all_of([j < sequence.keys, not starts_late or j >= self.oldest]), row
             )
 
         with code.when(blocks.running):
-            self.pieces.gather(key_row, self._columns, offset)
+            self.pieces[item % 2].gather(key_row, _ragged(dim), offset)
         if item % 2:
             blocks.advance()
-
-    def _adjust(self, scores: Scores, blocks: BlockIterator) -> None:
-        scores.cap()
-        if self.problem.bias:
-            scores.add_bias(in_pairs=self.problem.bias == "tiles")
-        with code.when(blocks.needs_masking):
-            scores.hide(self.summary)
 
     def _finish(self, sums: Fragment, softmax: Softmax, part: Expr) -> None:
         cta, splits = self.cta, self.splits

@@ -2,7 +2,7 @@
 
 from tvm import tirx
 
-from tirsched.schedules.attention.producer import plainly_read
+from tirsched.schedules.analysis.attention.description import Variant
 from tirsched.schedules.attention.scheduler import TileScheduler
 from tirsched.schedules.core import blocks, code
 from tirsched.schedules.core.code import kept
@@ -10,20 +10,18 @@ from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.tiles import launch, memory
 from tirsched.schedules.tiles.cp_async import PIECE
 from tirsched.tir_kernels._attention.keys import Row
-from tirsched.tir_kernels._attention.meaning import Attention
+from tirsched.tir_kernels._attention.operands import Operands
 
 _THREADS = 128
 
 
-def emit_append(attention: Attention, gpu: Gpu) -> None:
+def emit_append(attention: Operands, variant: Variant, gpu: Gpu) -> None:
     """A CTA takes a tile of one query with all its heads."""
-    scheduler, across = (
-        TileScheduler(attention, attention.heads, attention.heads),
-        attention.dim // PIECE,
-    )
+    scheduler = TileScheduler(attention, variant, attention.heads, attention.heads)
+    across = max(attention.dim, attention.v_dim) // PIECE
     pieces = attention.keys.heads * across
     with launch.kernel(gpu, scheduler.count, _THREADS, 0) as cta:
-        cta.await_previous_kernel(plainly_read(attention))
+        cta.await_previous_kernel(scheduler.plainly_read)
         sequence, query = scheduler.numbered(cta.index)
         with (
             code.when(tirx.all(query >= 0, query < sequence.queries)),
@@ -32,10 +30,14 @@ def emit_append(attention: Attention, gpu: Gpu) -> None:
             piece = kept(turn * _THREADS + cta.thread)
 
             def copy_piece(target: Row, source: Row) -> tirx.Stmt:
-                with code.recording() as statements:
+                column, size = piece % across * PIECE, int(source(0).source.shape[-1])
+                with (
+                    code.recording() as statements,
+                    code.when(size == across * PIECE or column < size),
+                ):
                     words = code.registers("piece", 4)
-                    memory.load_global(words, source(piece % across * PIECE))
-                    memory.store_global(target(piece % across * PIECE), words)
+                    memory.load_global(words, source(column))
+                    memory.store_global(target(column), words)
                 return blocks.sequence(statements)
 
             with code.when(piece < pieces):

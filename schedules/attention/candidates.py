@@ -54,7 +54,7 @@ def _mma_fits(problem: Problem, config: Mma) -> bool:
         and 64 <= config.threads <= 256
         and config.rows >= 16 * config.warp_rows
         and 16 * config.warp_keys <= config.keys <= SPLIT_UNIT
-        and problem.width % (8 * config.warp_keys) == 0
+        and problem.v_width % (8 * config.warp_keys) == 0
         and 2 <= config.slots <= 16
         and config.spread <= MOST_SPREAD
     )

@@ -1,45 +1,43 @@
 """One attention kernel: its problem, its candidates, and the launches around it."""
 
 import math
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tvm import tirx
-from tvm.tirx import Expr
 
-from tirsched.schedules.attention import ampere, candidates, hopper, resources, tensors
-from tirsched.schedules.attention.append import emit_append
-from tirsched.schedules.attention.mask import MaskSummary
+from tirsched.schedules.analysis.attention.description import Description, Variant
+from tirsched.schedules.analysis.attention.places import HEAD
+from tirsched.schedules.analysis.attention.views import view_of
+from tirsched.schedules.attention import candidates, resources, tensors
+from tirsched.schedules.attention.copies import emit_copy
+from tirsched.schedules.attention.launches import Launches
 from tirsched.schedules.attention.problem import Config, Mma, Problem, Sizes, Wgmma
-from tirsched.schedules.attention.scheduler import TileScheduler
-from tirsched.schedules.attention.splits import Splits
+from tirsched.schedules.attention.results import scattered_columns
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.case import Case, StandIn
 from tirsched.schedules.core.driver import stream_scratch
 from tirsched.schedules.core.hardware import Gpu
-from tirsched.schedules.core.labels import Label
 from tirsched.schedules.tiles.fill import emit_fill
-from tirsched.tir_kernels._attention.meaning import Attention
+from tirsched.tir_kernels._attention.operands import Operands
 from tirsched.tir_kernels._attention.spec import ATTENTION
-from tirsched.tir_kernels._attention.workspace import COUNTER_WORDS
 from tirsched.tir_kernels._integers import power_of_two
 from tirsched.tir_kernels._loops import host_check
 from tirsched.tir_kernels._options import MAX_SIZE
 
 TYPICAL = Sizes(**{name: length.typical for name, length in ATTENTION.lengths.items()})
+_USUAL_CAP = 50.0
 
 
 @dataclass(frozen=True)
 class AttentionCase(Case[Config]):
-    label: Label
-    attention: Attention
+    description: Description
     batch: int | None  # `None` where it is symbolic, or must not matter
     q_len: int
     kv_len: int | None
-    allocates: bool  # its workspace, for which the function has no parameter
-    aligned: bool  # there are keys, and the bias's rows start on 16 bytes
+    aligned: bool  # there are keys, and the rows of the score's matrix start on 16 bytes
     gpu: Gpu
     family = "Flash"
     config_types = (Wgmma, Mma)
@@ -49,14 +47,19 @@ class AttentionCase(Case[Config]):
         kv_len = self.kv_len or max(TYPICAL.kv_len, self.q_len)
         return Sizes(self.batch or TYPICAL.batch, self.q_len, kv_len)
 
+    @property
+    def attention(self) -> Operands:
+        return self.description.operands
+
     @cached_property
     def problem(self) -> Problem:
-        attention = self.attention
-        tiled = self.aligned and attention.axes.get("bias", "").endswith("qk")
-        tiled = tiled and ex.static(attention.capacity % 8) in (0, None)
-        names = ["q", "k", "v", "out", *["bias"] * tiled]
+        attention, variant = self.attention, self.description.variant
+        score, mask, matrix = variant.score, variant.mask, variant.score.matrix
+        tiled = self.aligned and matrix is not None and tensors.comes_in_tiles(matrix)
+        names = ["q", "k", "v", *["out"] * (not scattered_columns(attention))]
         addressable = all(tensors.layout(attention, name) is not None for name in names)
         single = 1 in map(ex.static, (attention.q_len, attention.capacity))
+        line_registers, spare_registers = resources.expression_registers(variant)
         return Problem(
             batch=power_of_two(self.batch),
             q_len=power_of_two(self.q_len),
@@ -65,16 +68,25 @@ class AttentionCase(Case[Config]):
             kv_heads=attention.keys.heads,
             dim=attention.dim,
             dtype=attention.dtype,
-            causal=attention.causal,
-            window=power_of_two(attention.window),
-            softcap=bool(attention.softcap),
-            mask="mask" in attention,
-            bias="tiles" if tiled else "elements" * ("bias" in attention),
+            causal=mask.causal,
+            window=power_of_two(mask.window),
+            softcap=score.capped,
+            mask=mask.by_data is not None,
+            bias="tiles" if tiled else "elements" * (score.gain is None),
             page=attention.keys.page,
             packed=attention.packed,
             split=attention.split,
             tma=self.aligned and addressable and not single and attention.keys.page % 8 == 0,
+            v_dim=attention.v_dim * (attention.v_dim != attention.dim),
+            line_registers=line_registers,
+            spare_registers=spare_registers,
         )
+
+    def similar_problems(self) -> list[Problem]:
+        """With cheaper expressions, and then with plain scores and no mask but the causal one."""
+        cheap = replace(self.problem, line_registers=0, spare_registers=0)
+        plain = replace(cheap, softcap=False, bias="", mask=False, window=0)
+        return [problem for problem in (cheap, plain) if problem != self.problem]
 
     def candidates(self) -> list[Config]:
         return candidates.candidates(self.problem, self.sizes, self.gpu)
@@ -82,50 +94,98 @@ class AttentionCase(Case[Config]):
     def fits(self, config: Config) -> bool:
         return candidates.fits(self.problem, config, self.gpu)
 
-    def _parts(self, config: Config) -> tuple[TileScheduler, MaskSummary | None, Splits]:
-        attention, by_groups = self.attention, isinstance(config, Mma)
-        scheduler = TileScheduler(attention, config.rows, attention.group if by_groups else 1)
-        summary = MaskSummary(scheduler, config.keys, COUNTER_WORDS) if self.problem.mask else None
-        used = summary.end if summary else ex.i64(COUNTER_WORDS)
-        slots = self.gpu.sms * config.spread if isinstance(config, Mma) else 0
-        return scheduler, summary, Splits(scheduler, slots, used)
-
     def checks(self, config: Config) -> list[tirx.Stmt]:
-        scheduler, _, splits = self._parts(config)
-        sizes = _size_checks(self.attention, scheduler.count * splits.count, splits.end)
-        return [*self.attention.checks, *sizes]
+        attention, launches = (
+            self.attention,
+            Launches(self.description, self.problem, config, self.gpu),
+        )
+        queries = attention.tokens + attention.batch * attention.packed
+        checks = {
+            f"batch * q_len * heads must be at most {MAX_SIZE}": queries * attention.heads
+            <= MAX_SIZE,
+            f"kv_len must be at most {MAX_SIZE}": attention.capacity <= MAX_SIZE,
+            f"split is too small: it makes over {MAX_SIZE} CTAs": launches.ctas <= MAX_SIZE,
+        }
+        if "workspace" in attention:
+            message = "workspace must have at least tirsched.schedules.workspace_size() elements"
+            checks[message] = attention["workspace"].shape[0] >= launches.least_workspace
+        for view in filter(None, (view_of(attention, name) for name in ("q", "k", "v", "out"))):
+            if self.problem.tma and isinstance(config, Wgmma):
+                tensor = view.element.source
+                checks[f"{tensor.name} must have under 2^34 elements"] = (
+                    math.prod(map(ex.i64, tensor.shape)) < 2**34
+                )
+        own = [host_check(ex.simplify(holds), message) for message, holds in checks.items()]
+        return [*attention.checks, *own]
 
     def emit(self, config: Config) -> None:
-        attention, has_keys = self.attention, self.attention.keys.has_memory
+        description, attention, has_keys = (
+            self.description,
+            self.attention,
+            self.attention.keys.has_memory,
+        )
         with code.on_host_if(ex.simplify(tirx.Not(has_keys))):
-            nothing = 0, attention.stored_lse(tirx.const(-math.inf, "float32"))
-            emit_fill(self.gpu, dict(zip(attention.outputs, nothing, strict=False)))
+            self._emit_empty()
         if attention.zeroed:
             emit_fill(self.gpu, dict.fromkeys(attention.outputs, 0), attention["q_offsets"])
-        scratch = stream_scratch(attention["workspace"]) if self.allocates else nullcontext()
-        with code.on_host_if(ex.simplify(tirx.all(has_keys, attention.batch > 0))), scratch:
-            self._emit(config)
+        own = [*description.copies, *["lse"] * (description.second_pass is not None)]
+        with (
+            code.on_host_if(ex.simplify(tirx.all(has_keys, attention.batch > 0))),
+            ExitStack() as scratch,
+        ):
+            for name in own:
+                scratch.enter_context(stream_scratch(attention[name]))
+            for name, view in description.copies.items():
+                emit_copy(view, attention[name], self.gpu)
+            self._launch(config)
+            if description.second_pass is not None:
+                self._emit_second_pass(description.second_pass)
+
+    def _launch(self, config: Config) -> None:
+        resident = resources.occupancy(self.problem, self.sizes, config, self.gpu).ctas_per_sm
+        Launches(self.description, self.problem, config, self.gpu).emit(resident)
+
+    def _emit_empty(self) -> None:
+        """A cache without a single page."""
+        attention, sink = self.attention, self.description.variant.sink
+        lse = attention.stored_lse(tirx.const(-math.inf, "float32") if sink is None else sink)
+        values = 0, lambda *index: ex.substitute(lse, {HEAD: index[-1]})
+        emit_fill(self.gpu, dict(zip(attention.outputs, values, strict=False)))
+
+    def _emit_second_pass(self, variant: Variant) -> None:
+        """In the Ampere form, whose CTAs can each leave their tile alone."""
+        kept = {name: tensor for name, tensor in self.attention.tensors.items() if name != "lse"}
+        description = replace(
+            self.description, operands=replace(self.attention, tensors=kept), variant=variant
+        )
+        case = replace(self, description=description)
+        whole = (replace(one, spread=0) for one in case.candidates() if isinstance(one, Mma))
+        case._launch(next(whole))
 
     def stand_in(self) -> StandIn:
-        """At the sizes that the candidates were ranked for."""
-        kernel, arguments = self.label
+        """At the sizes that the candidates were ranked for, with options for its expressions."""
+        problem, arguments = self.problem, self.description.arguments
         batch, q_len, kv_len = self.sizes
-        unaligned = self.problem.bias == "elements" and self.kv_len is None
+        unaligned = problem.bias == "elements" and self.kv_len is None
         sizes = {"batch": batch, "q_len": q_len, "kv_len": kv_len + unaligned}
         known = {name: arguments[name] or size for name, size in sizes.items()}
-        return kernel, arguments | known | {"scale": None}
-
-    def _emit(self, config: Config) -> None:
-        problem, gpu, (scheduler, summary, splits) = self.problem, self.gpu, self._parts(config)
-        if "new_k" in self.attention:
-            emit_append(self.attention, gpu)
-        if summary:
-            summary.emit(gpu)
-        if isinstance(config, Wgmma):
-            hopper.emit(scheduler, problem, config, summary, gpu)
-        else:
-            resident = resources.occupancy(problem, self.sizes, config, gpu).ctas_per_sm
-            ampere.Kernel(scheduler, problem, config, summary, splits).emit(gpu, resident)
+        options: dict[str, object] = {
+            "causal": problem.causal,
+            "window": problem.window or None,
+            "mask": problem.mask,
+        }
+        options |= {
+            "softcap": _USUAL_CAP if problem.softcap else None,
+            "v_dim": problem.v_dim or None,
+        }
+        options |= {
+            "bias": {"tiles": True, "elements": "111k", "": False}[
+                problem.bias * (not problem.packed)
+            ]
+        }
+        given = {name: arguments.get(name) or value for name, value in options.items()}
+        without = {"scale": None, "score_mod": None, "mask_mod": None, "aux": ()}
+        return self.description.kernel, {**arguments, **given, **known, **without}
 
     def explain(self, config: Config) -> dict[str, str]:
         use = resources.occupancy(self.problem, self.sizes, config, self.gpu)
@@ -145,17 +205,3 @@ class AttentionCase(Case[Config]):
             **use.explain(),
             "registers": f"{resources.registers(self.problem, config)} (model)",
         }
-
-
-def _size_checks(attention: Attention, ctas: Expr, workspace: Expr) -> list[tirx.Stmt]:
-    checks = {
-        f"batch * q_len * heads must be at most {MAX_SIZE}": (
-            (attention.tokens + attention.batch * attention.packed) * attention.heads <= MAX_SIZE
-        ),
-        f"kv_len must be at most {MAX_SIZE}": attention.capacity <= MAX_SIZE,
-        f"split is too small: it makes over {MAX_SIZE} CTAs": ctas <= MAX_SIZE,
-        "workspace must have at least tirsched.schedules.workspace_size() elements": (
-            attention["workspace"].shape[0] >= workspace
-        ),
-    }
-    return [host_check(ex.simplify(holds), message) for message, holds in checks.items()]

@@ -10,9 +10,9 @@ from tvm.tirx import Expr
 
 from tirsched.schedules.attention import producer
 from tirsched.schedules.attention.epilogue import Epilogue
-from tirsched.schedules.attention.mask import MaskSummary
+from tirsched.schedules.attention.mask_summary import MaskSummary
 from tirsched.schedules.attention.problem import Problem, Wgmma
-from tirsched.schedules.attention.scheduler import Tile, TileScheduler
+from tirsched.schedules.attention.scheduler import TileScheduler
 from tirsched.schedules.attention.scores import Scores
 from tirsched.schedules.attention.softmax import Softmax, rescale_if_needed
 from tirsched.schedules.core import code
@@ -40,7 +40,7 @@ def _store_bytes(config: Wgmma) -> int:
 def emit(
     scheduler: TileScheduler, problem: Problem, config: Wgmma, summary: MaskSummary | None, gpu: Gpu
 ) -> None:
-    producer.emit_counter_reset(scheduler, gpu)
+    producer.tile_queue(scheduler, gpu).emit_reset(gpu)
     ctas = ex.simplify(tirx.min(scheduler.count, gpu.sms))
     with launch.kernel(gpu, ctas, config.threads, shared_bytes(problem, config)) as cta:
         store_slots = cta.shared(_store_bytes(config), shared.ALIGNMENT)
@@ -48,7 +48,7 @@ def emit(
         stages = producer.Stages(cta, scheduler, problem, config)
         loads = producer.Producer(stages, summary, roles)
         pipeline.publish_barriers(cta)
-        cta.await_previous_kernel(producer.plainly_read(scheduler.attention))
+        cta.await_previous_kernel(scheduler.plainly_read)
         with roles.producer(), code.when(roles.warp == 0):
             loads.run(ex.i32(ctas))
         with roles.consumer():
@@ -73,12 +73,12 @@ class _Consumer:
         self.epilogue = Epilogue(scheduler, cta, base, config.store_slots, by_tma=True)
 
         self.scores = wgmma.accumulator(self.rows, config.keys, warp, cta.lane)
-        self.sums = wgmma.accumulator(self.rows, stages.problem.width, warp, cta.lane)
+        self.sums = wgmma.accumulator(self.rows, stages.problem.v_width, warp, cta.lane)
         self.weights = empty_operand(len(self.sums.bands), config.keys, fill=0)
         self.sums.fill(0.0)
         self.has_sums = code.variable("has_sums", 0)  # a tile's first values overwrite the sums
         self.softmax, self.finished = (
-            Softmax.start(self.attention, len(self.sums.lines)) for _ in range(2)
+            Softmax.start(scheduler.variant.score, len(self.sums.lines)) for _ in range(2)
         )
         # The rows of the waiting block of values that are sure to hold numbers.
         self.first_value, self.real_values = (
@@ -91,9 +91,12 @@ class _Consumer:
         with code.repeat_while(current.is_tile):
             self._take_queries()
             self.finished.take_over(self.softmax)
-            last = code.variable("last", self._step(current.tile, previous))
+            scores = Scores(
+                self.scheduler, current.tile, self.scores, self.config.keys, bool(self.bias)
+            )
+            last = code.variable("last", self._step(scores, previous))
             with code.repeat_while(~last):
-                code.assign(last, self._step(current.tile, None))
+                code.assign(last, self._step(scores, None))
             if not self.config.q_in_registers:
                 self.q.advance()
             previous.copy(current)
@@ -123,9 +126,9 @@ class _Consumer:
             self.q.release()
             self.q.advance()
 
-    def _step(self, tile: Tile, previous: producer.TileHeader | None) -> Expr:
+    def _step(self, scores: Scores, previous: producer.TileHeader | None) -> Expr:
         """A tile's first block also ends the `previous` tile. Returns whether this is its last."""
-        attention, keys = self.attention, self.config.keys
+        attention, tile, keys = self.attention, scores.tile, self.config.keys
         self._clear_spare_values()
         self.k.wait_full()
         self.turns.take()
@@ -140,18 +143,17 @@ class _Consumer:
             with code.when(last):
                 self.q.release()
 
-        scores = Scores(self.scheduler, tile, self.scores, block, keys)
-        scores.cap()
         if self.bias:
             self.bias.wait_full()
-            scores.add_staged_bias(self.bias.tile)
+            scores.modify(block, self.bias.tile)
             self.bias.release()
             self.bias.advance()
-        elif "bias" in attention:
-            scores.add_bias(in_pairs=False)
+        else:
+            scores.modify(block)
+        offsets = scores.tilt(block)
         with code.when(needs_masking):
-            scores.hide(self.summary)
-        factors = self.softmax.weigh(self.scores)
+            scores.hide(block, self.summary)
+        factors = self.softmax.weigh(self.scores, offsets)
 
         self.v.order_after([*self.softmax.totals, *factors])
         wgmma.wait(0, self.sums)
@@ -166,8 +168,8 @@ class _Consumer:
         self.sums.pin()
         if attention.keys.is_ragged:
             code.assign(self.real_values, tile.sequence.keys - block * keys)
-        if attention.keys.is_ragged and attention.window:
-            oldest = attention.visible(tile.sequence, ex.i32(0))[0]
+        if attention.keys.is_ragged and self.scheduler.variant.mask.starts_late:
+            oldest = self.scheduler.oldest_key(tile.sequence)
             code.assign(self.first_value, tirx.min(oldest - block * keys, keys))
         return last
 
@@ -181,13 +183,13 @@ class _Consumer:
         """Rows past the end, or behind the window, may hold NaN, which survives a weight of 0."""
         if not self.attention.keys.is_ragged:
             return
-        keys, behind = self.config.keys, self.attention.window > 0 and self.first_value > 0
-        with code.when(tirx.any(self.real_values < keys, behind)):
+        keys, starts_late = self.config.keys, self.scheduler.variant.mask.starts_late
+        with code.when(tirx.any(self.real_values < keys, starts_late and self.first_value > 0)):
             self.v.wait_full()
             thread = self.cta.thread % wgmma.WARPGROUP
             past = tirx.min(self.real_values, keys)
             shared.clear_rows(self.v.tile, past, keys, thread, wgmma.WARPGROUP)
-            if self.attention.window:
+            if starts_late:
                 shared.clear_rows(self.v.tile, 0, self.first_value, thread, wgmma.WARPGROUP)
             code.ptx("fence.proxy.async.shared::cta")
             launch.sync_threads(_CLEARED_BARRIERS + self.group, wgmma.WARPGROUP)

@@ -31,6 +31,11 @@ class Problem:
     packed: bool = logged("packed", False)
     split: int = logged("split", 0)
     tma: bool = logged("tma", True)
+    v_dim: int = logged("v_dim", 0)  # 0 where it is `dim`
+    # What a score's and a mask's expressions take: for each row that a thread has, and besides.
+    # Logs hold neither, so a record serves all expressions that it has room for.
+    line_registers: int = 0
+    spare_registers: int = 0
 
     @property
     def group(self) -> int:
@@ -39,6 +44,10 @@ class Problem:
     @property
     def width(self) -> int:
         return padded(self.dim)
+
+    @property
+    def v_width(self) -> int:
+        return padded(self.v_dim or self.dim)
 
 
 def padded(dim: int) -> int:

@@ -3,11 +3,11 @@
 import math
 
 from tvm import tirx
-from tvm.tirx import Buffer, Expr
+from tvm.tirx import Expr
 
 from tirsched.schedules.attention import tensors
 from tirsched.schedules.attention.key_blocks import BlockIterator, BlockRange
-from tirsched.schedules.attention.mask import MaskSummary
+from tirsched.schedules.attention.mask_summary import MaskSummary
 from tirsched.schedules.attention.problem import Problem, Wgmma
 from tirsched.schedules.attention.scheduler import Tile, TileScheduler
 from tirsched.schedules.core import code
@@ -19,33 +19,19 @@ from tirsched.schedules.tiles.channel import Channel, Endpoint, channel_bytes, s
 from tirsched.schedules.tiles.roles import WarpRoles
 from tirsched.schedules.tiles.scheduler import TileQueue
 from tirsched.tir_kernels._attention.keys import Sequence
-from tirsched.tir_kernels._attention.meaning import Attention
 
 _MASKED, _LAST = 1, 2  # a block's header has these below its number
 
 
-def plainly_read(attention: Attention) -> list[Buffer]:
-    """Every list of lengths, offsets or pages, and the two tensors that are read by elements."""
-    return [
-        tensor
-        for name, tensor in attention.tensors.items()
-        if str(tensor.dtype) == "int32" or name in ("bias", "workspace")
-    ]
-
-
-def _queue(scheduler: TileScheduler, gpu: Gpu) -> TileQueue:
+def tile_queue(scheduler: TileScheduler, gpu: Gpu) -> TileQueue:
     return TileQueue(scheduler.count, gpu.sms, scheduler.attention["workspace"][0])
-
-
-def emit_counter_reset(scheduler: TileScheduler, gpu: Gpu) -> None:
-    _queue(scheduler, gpu).emit_reset(gpu)
 
 
 def _shapes(problem: Problem, config: Wgmma) -> list[tuple[int, int, int]]:
     """`(stages, rows, columns)` of Q, K, V, and the bias if it is staged."""
-    keys = config.stages, config.keys, problem.width
+    keys, values = ((config.stages, config.keys, n) for n in (problem.width, problem.v_width))
     bias = [(config.bias_stages, config.rows, config.keys)] * (problem.bias == "tiles")
-    return [(config.q_stages, config.rows, problem.width), keys, keys, *bias]
+    return [(config.q_stages, config.rows, problem.width), keys, values, *bias]
 
 
 def shared_bytes(problem: Problem, config: Wgmma) -> int:
@@ -127,12 +113,12 @@ class Producer:
             "k": (stages.k, self.piece),
             "v": (stages.v, self.piece),
         }
+        layouts = {name: tensors.layout(attention, name) for name in boxes}
         if stages.bias:
             boxes["bias"] = stages.bias, config.rows
+            layouts["bias"] = tensors.matrix_layout(stages.scheduler.variant.score.matrix)
         self.maps = {
-            name: tma.TensorMap(
-                self.cta, tensors.layout(attention, name), rows, channel.first.panel_columns
-            )
+            name: tma.TensorMap(self.cta, layouts[name], rows, channel.first.panel_columns)
             for name, (channel, rows) in boxes.items()
         }
         with code.when(roles.warp == 1), launch.one_lane():
@@ -145,7 +131,7 @@ class Producer:
         self.bias = stages.bias.start() if stages.bias else None
         # Values follow one block behind their keys, as they are used one step later.
         self.behind, self.block_behind = TileHeader(scheduler), code.variable("block_behind", 0)
-        with _queue(scheduler, self.cta.gpu).each(self.cta.index, ctas, self.cta.lane) as index:
+        with tile_queue(scheduler, self.cta.gpu).each(self.cta.index, ctas, self.cta.lane) as index:
             tile = scheduler.tile(index)
             with code.when(scheduler.exists(tile)):
                 self._load_tile(tile)
@@ -162,9 +148,8 @@ class Producer:
             self.maps["q"].load(self.q.tile, sequence.first_query + tile.row, 0, where, full)
         self.q.advance()
 
-        blocks = BlockIterator(
-            BlockRange(self.scheduler, tile, keys), tile, self.summary, self.cta.lane
-        )
+        classes = self.summary.classes_of(tile) if self.summary else None
+        blocks = BlockIterator(BlockRange(self.scheduler, tile, keys), classes, self.cta.lane)
         more = code.variable("more", 1)
         with code.repeat_while(more > 0):
             # A tile that sees no key still takes one step, over a block that is masked whole.

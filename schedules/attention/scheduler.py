@@ -1,17 +1,21 @@
 """The tile scheduler: it cuts the queries into tiles, and orders them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tvm import tirx
-from tvm.tirx import Expr
+from tvm.tirx import Buffer, Expr
 
+from tirsched.schedules.analysis.attention.description import Variant
+from tirsched.schedules.analysis.attention.places import HEAD, QUERY, of_sequence, placed
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.code import Value, kept
+from tirsched.schedules.core.intervals import Interval, interval
 from tirsched.schedules.tiles.fragment import BAND
 from tirsched.schedules.tiles.scheduler import owner_of
 from tirsched.tir_kernels._attention.keys import Sequence
-from tirsched.tir_kernels._attention.meaning import Attention
+from tirsched.tir_kernels._attention.operands import Operands
 from tirsched.tir_kernels._indexing import as_divisor
 from tirsched.tir_kernels._integers import ceil_div, round_up
 
@@ -27,11 +31,21 @@ class Tile:
 
 @dataclass(frozen=True)
 class TileScheduler:
-    attention: Attention
+    attention: Operands
+    variant: Variant
     rows: int
     packed_heads: (
         int  # heads that share a tile: its rows run over them first, then over the queries
     )
+
+    @property
+    def plainly_read(self) -> list[Buffer]:
+        """Every list of lengths, offsets or pages, and what else is read by elements."""
+        tensors = self.attention.tensors
+        lists = [
+            one for name, one in tensors.items() if str(one.dtype) == "int32" or name == "workspace"
+        ]
+        return list(dict.fromkeys([*lists, *self.variant.tensors]))
 
     @property
     def head_groups(self) -> int:
@@ -57,13 +71,13 @@ class TileScheduler:
     def first_row(self, sequence: Sequence, index: Value) -> Expr:
         """A causal sequence's ragged tile is its first, which has the fewest keys to waste."""
         rows = sequence.queries * self.packed_heads
-        spare = round_up(rows, self.rows) - round_up(rows, BAND) if self.attention.causal else 0
+        spare = round_up(rows, self.rows) - round_up(rows, BAND) if self.variant.mask.causal else 0
         return kept(ex.simplify(ex.i32(index * self.rows - spare)))
 
     def tile(self, index: Expr) -> Tile:
         """Sections of a few heads follow one another; in each, the longest tiles come first."""
         attention, streams, row_tiles = self.attention, ex.i32(self.streams), ex.i32(self.row_tiles)
-        key_bytes = as_divisor(attention.capacity * (4 * attention.dim))
+        key_bytes = as_divisor(attention.capacity * (2 * (attention.dim + attention.v_dim)))
         fitting = tirx.max(ex.i64(_SECTION_BYTES) // key_bytes, 1) * (
             attention.group // self.packed_heads
         )
@@ -116,3 +130,30 @@ class TileScheduler:
         """The place of the real row nearest to the tile's `offset`-th."""
         last = tile.sequence.queries * self.packed_heads - 1
         return self.place(tile, kept(tirx.max(tirx.min(tile.row + offset, last), 0)))
+
+    def span(self, tile: Tile) -> dict[tirx.Var, Interval]:
+        """The tile's queries and heads."""
+        top, bottom = (self.nearest(tile, offset)[0] for offset in (0, self.rows - 1))
+        head = tile.head_group * self.packed_heads
+        ends = {QUERY: (top, bottom), HEAD: (head, head + (self.packed_heads - 1))}
+        return {variable: Interval(*map(ex.i64, pair)) for variable, pair in ends.items()}
+
+    def extremes(
+        self, expr: Expr, sequence: Sequence, spans: Mapping[tirx.Var, Interval]
+    ) -> Interval:
+        """Of a part of the mask."""
+        found = interval(
+            ex.substitute(self.variant.ranges.for_gpu(expr), of_sequence(sequence)), spans, kept
+        )
+        assert found is not None, "the analysis admitted a limit that has no interval"
+        return found
+
+    def oldest_key(self, sequence: Sequence) -> Expr:
+        """The first that any query sees. What lies before it may hold NaN."""
+        ends = {QUERY: sequence.queries - 1, HEAD: self.attention.heads - 1}
+        spans = {variable: Interval(ex.i64(0), ex.i64(last)) for variable, last in ends.items()}
+        return self.extremes(self.variant.mask.first, sequence, spans).low
+
+    def at_row(self, expr: Expr, tile: Tile, offset: Value) -> Expr:
+        """One of the variant's expressions, for the real row nearest to the tile's `offset`-th."""
+        return placed(self.variant.ranges.for_gpu(expr), tile.sequence, *self.nearest(tile, offset))

@@ -1,95 +1,127 @@
-"""From a block's products to its scores: the softcap, the bias, and the keys that are hidden."""
+"""From a block's products to its scores: the variant's expression, and the keys that are hidden."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 
 from tvm import tirx
-from tvm.tirx import Expr
+from tvm.tirx import Expr, Var
 
-from tirsched.schedules.attention.mask import MaskSummary
+from tirsched.schedules.analysis.attention.places import KEY, PRODUCT, placed
+from tirsched.schedules.attention.mask_summary import MaskSummary
 from tirsched.schedules.attention.scheduler import Tile, TileScheduler
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
-from tirsched.schedules.core.code import kept
+from tirsched.schedules.core.code import Value, kept
 from tirsched.schedules.tiles import halves, memory, mma
 from tirsched.schedules.tiles.fragment import BAND, Fragment
 from tirsched.schedules.tiles.shared import SharedTile
 from tirsched.tir_kernels._attention.workspace import WORD
 
 
-@dataclass(frozen=True)
 class Scores:
-    scheduler: TileScheduler
-    tile: Tile
-    fragment: Fragment
-    block: Expr
-    keys: int
+    """Of one tile. It holds the score's `row_terms` in registers, for all of the tile's blocks.
 
-    def cap(self) -> None:
-        attention = self.scheduler.attention
-        if attention.softcap:
-            inner = attention.scale / attention.softcap
-            self.fragment.update(lambda row, column, value: tirx.tanh(value * inner))
+    `tiled` says that the score's matrix comes in tiles or in pairs, and not by elements.
+    """
 
-    def _add(self, value: Expr, bias: Expr) -> None:
-        attention = self.scheduler.attention
-        code.assign(
-            value, value * (attention.softcap or attention.scale) + ex.cast("float32", bias)
-        )
+    def __init__(
+        self, scheduler: TileScheduler, tile: Tile, fragment: Fragment, keys: int, tiled: bool
+    ) -> None:
+        self.scheduler, self.tile, self.fragment, self.keys = scheduler, tile, fragment, keys
+        score = self.score = scheduler.variant.score
+        self.matrix = score.matrix if tiled else None
+        element = score.element
+        if self.matrix is not None:
+            self.entry = Var("entry", ex.dtype_of(self.matrix))
+            element = ex.replace_load(element, self.matrix, self.entry)
+        names = {term: Var("row_term", ex.dtype_of(term)) for term in score.row_terms}
+        self._held = [
+            {name: kept(scheduler.at_row(term, tile, line.row)) for term, name in names.items()}
+            for line in fragment.lines
+        ]
+        self.element = ex.replace_equal(element, names)
+        self.ramp, self.slope = ex.replace_equal([score.ramp, score.slope], names)
 
-    def _add_pair(self, values: list[Expr], word: Expr) -> None:
-        for half, value in enumerate(values):
-            self._add(value, halves.unpack(self.scheduler.attention.dtype, word, half))
+    def _by_line(self, expr: Expr) -> list[Expr]:
+        scheduler, tile = self.scheduler, self.tile
+        return [
+            ex.substitute(scheduler.at_row(expr, tile, line.row), held)
+            for line, held in zip(self.fragment.lines, self._held, strict=True)
+        ]
 
-    def add_staged_bias(self, bias: SharedTile) -> None:
-        """`ldmatrix` delivers the layout that the scores have."""
-        fragment = self.fragment
-        for band, values in enumerate(fragment.bands):
-            reader = mma.SliceReader(bias, "a", fragment.lane, fragment.band_row(band), BAND)
-            for step in range(fragment.columns // 16):
-                for at, word in enumerate(reader.read(step)[0], 4 * step):
-                    self._add_pair(values[2 * at : 2 * at + 2], word)
+    def _origin(self, block: Expr) -> Expr:
+        """The first key of which this lane holds a score."""
+        return kept(block * self.keys + self.fragment.lane_column)
 
-    def add_bias(self, in_pairs: bool) -> None:
-        attention, steps = self.scheduler.attention, self.fragment.column_steps
-        first = kept(self.block * self.keys + self.fragment.lane_column)
-        room = kept(ex.i32(attention.capacity) - first)
-        for query, head, values in self._lines():
-            for at in range(0, len(steps), 1 + in_pairs):
-                key = ex.i64(first) + steps[at]
-                bias = attention.of_score("bias", self.tile.sequence.b, head, query, key)
-                if in_pairs:
-                    word = code.registers("bias", 1, fill=0)
-                    with code.when(room > steps[at]):
-                        memory.load_global(word, bias)
-                    self._add_pair(values[at : at + 2], word[0])
-                else:
-                    nothing = ex.cast(attention.dtype, 0)
-                    self._add(values[at], tirx.if_then_else(room > steps[at], bias, nothing))
+    def modify(self, block: Expr, staged: SharedTile | None = None) -> None:
+        """Each product becomes its score's `element`. `staged` holds the matrix's tile."""
+        if self.element.same_as(PRODUCT):
+            return
+        fragment, origin, elements = self.fragment, self._origin(block), self._by_line(self.element)
 
-    def hide(self, summary: MaskSummary | None) -> None:
+        def update(line: int, step: Value, value: Expr, entry: dict[Var, Expr]) -> None:
+            values = {PRODUCT: value, KEY: ex.i64(origin + step), **entry}
+            code.assign(value, ex.substitute(elements[line], values))
+
+        def update_pair(line: int, at: int, word: Expr) -> None:
+            for half, value in enumerate(fragment.lines[line].values[at : at + 2]):
+                entry = halves.unpack(ex.dtype_of(self.entry), word, half)
+                update(line, fragment.column_steps[at + half], value, {self.entry: entry})
+
+        if self.matrix is None:
+            for line, step, value in fragment.by_columns():
+                update(line, step, value, {})
+        elif staged:  # `ldmatrix` delivers the layout that the scores have
+            for band in range(len(fragment.bands)):
+                reader = mma.SliceReader(staged, "a", fragment.lane, fragment.band_row(band), BAND)
+                for step in range(fragment.columns // 16):
+                    for at, word in enumerate(reader.read(step)[0], 4 * step):
+                        update_pair(2 * band + at % 2, at // 2 * 2, word)
+        else:
+            for line, row in enumerate(one.row for one in fragment.lines):
+                load = placed(
+                    self.matrix, self.tile.sequence, *self.scheduler.nearest(self.tile, row)
+                )
+                inside = ex.all_of(self.scheduler.variant.ranges.doubts(self.matrix))
+                inside = self.scheduler.at_row(inside, self.tile, row)
+                for at, step in list(enumerate(fragment.column_steps))[::2]:
+                    word = code.registers("pair", 1, fill=0)
+                    with code.when(ex.substitute(inside, {KEY: ex.i64(origin + step)})):
+                        memory.load_global(word, ex.substitute(load, {KEY: ex.i64(origin) + step}))
+                    update_pair(line, at, word[0])
+
+    def tilt(self, block: Expr) -> list[Expr] | None:
+        """Adds the ramp, less its value at each line's first key, which the softmax takes."""
+        if self.ramp is None:
+            return None
+        slopes = [*map(kept, self._by_line(self.slope))]
+        for line, step, value in self.fragment.by_columns():
+            code.assign(value, value + slopes[line] * ex.cast("float32", step))
+        origin = ex.i64(self._origin(block))
+        return [kept(ex.substitute(ramp, {KEY: origin})) for ramp in self._by_line(self.ramp)]
+
+    def hide(self, block: Expr, summary: MaskSummary | None) -> None:
         """By selection, so that a NaN among the hidden scores is dropped too."""
-        attention, fragment, sequence = self.scheduler.attention, self.fragment, self.tile.sequence
-        origin = kept(self.block * self.keys + fragment.lane_column)
-        for query, head, values in self._lines():
-            first, end = (kept(limit - origin) for limit in attention.visible(sequence, query))
-            bits = self._bits(summary, query, head) if summary else []
-            for step, value in zip(fragment.column_steps, values, strict=True):
-                seen = [end > step, first <= step if attention.window else True]
+        fragment, mask, origin = self.fragment, self.scheduler.variant.mask, self._origin(block)
+        limits = zip(self._by_line(mask.first), self._by_line(mask.end), strict=True)
+        for line, limit in zip(fragment.lines, limits, strict=True):
+            first, end = (kept(one - origin) for one in limit)
+            bits = self._bits(summary, line.row, block) if summary else []
+            for step, value in zip(fragment.column_steps, line.values, strict=True):
+                seen = [end > step, not mask.starts_late or first <= step]
                 if bits:
                     seen.append((bits[step // WORD] & 1 << step % WORD) != 0)
                 code.assign(value, tirx.Select(ex.all_of(seen), value, -math.inf))
+        if mask.by_index is not None:
+            conditions = self._by_line(mask.by_index)
+            for at, column, value in fragment.by_columns():
+                holds = ex.substitute(conditions[at], {KEY: ex.i64(origin + column)})
+                code.assign(value, tirx.Select(holds, value, -math.inf))
 
-    def _bits(self, summary: MaskSummary, query: Expr, head: Expr) -> list[Expr]:
+    def _bits(self, summary: MaskSummary, row: Expr, block: Expr) -> list[Expr]:
         """Shifted, so that a lane's columns lie at constant places."""
-        column = self.fragment.lane_column
-        word = summary.words_of(self.tile.sequence.b, query, head, self.block)
+        column, place = self.fragment.lane_column, self.scheduler.nearest(self.tile, row)
+        word = summary.words_of(self.tile.sequence.b, *place, block)
         return [
             kept(tirx.reinterpret("int32", word(column // WORD + at)) >> column % WORD)
             for at in range(math.ceil(self.fragment.columns / WORD))
         ]
-
-    def _lines(self) -> Iterator[tuple[Expr, Expr, list[Expr]]]:
-        for line in self.fragment.lines:
-            yield *self.scheduler.nearest(self.tile, line.row), line.values

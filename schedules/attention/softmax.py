@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from tvm import tirx
 from tvm.tirx import Expr
 
+from tirsched.schedules.analysis.attention.score import Score
 from tirsched.schedules.core import code
+from tirsched.schedules.core.code import kept
 from tirsched.schedules.tiles import shuffles
 from tirsched.schedules.tiles.fragment import Fragment, across_row, fold
 from tirsched.tir_kernels._attention.loops import LOWEST
-from tirsched.tir_kernels._attention.meaning import Attention
 
 _LOG2_E = math.log2(math.e)
 _HEADROOM = 8.0  # weights may reach 2 to this power before the sums are rescaled
@@ -22,8 +23,8 @@ _FRACTION = 2**23 - 1  # a float32's bits below its exponent
 class Softmax:
     """A score's weight is `exp2((score * gain - reference) * unit)`.
 
-    Without a bias, `gain` holds all the constants, and a weight costs one FMA and one exp2. A bias
-    may be as low as its type allows, so it stays unscaled until the reference is subtracted.
+    Usually `gain` holds all the constants, and a weight costs one FMA and one exp2. A bias may be
+    as low as its type allows, so it stays unscaled until the reference is subtracted.
     """
 
     gain: float | Expr
@@ -32,10 +33,9 @@ class Softmax:
     totals: list[Expr]  # of this lane's weights
 
     @staticmethod
-    def start(attention: Attention, lines: int) -> "Softmax":
-        scaled = (attention.softcap or attention.scale) * _LOG2_E, 1.0
+    def start(score: Score, lines: int) -> "Softmax":
         return Softmax(
-            *((1.0, _LOG2_E) if "bias" in attention else scaled),
+            *((1.0, _LOG2_E) if score.gain is None else (score.gain * _LOG2_E, 1.0)),
             code.registers("reference", lines, "float32", LOWEST),
             code.registers("total", lines, "float32", 0.0),
         )
@@ -50,18 +50,23 @@ class Softmax:
                 code.assign(target, source)
                 code.assign(source, fresh)
 
-    def weigh(self, scores: Fragment) -> list[Expr]:
-        """Turns scores into weights. Returns each line's factor for its earlier sums."""
+    def weigh(self, scores: Fragment, offsets: list[Expr] | None = None) -> list[Expr]:
+        """Turns scores into weights. Returns each line's factor for its earlier sums.
+
+        `offsets` has what must still be added to all the scores that this lane holds of each line.
+        """
         factors = []
         for index, line in enumerate(scores.lines):
             old, total = self.references[index], self.totals[index]
-            top = across_row(fold(line.values, tirx.max), tirx.max)
+            own = fold(line.values, tirx.max)
+            top = across_row(kept(own + offsets[index]) if offsets else own, tirx.max)
             gain = self._gain_near(top)
             largest = top * gain
             grown = largest - old > _HEADROOM / self.unit
             factors.append(self.move(index, code.variable("new", tirx.Select(grown, largest, old))))
+            shift = kept(old - offsets[index] * gain) if offsets else old
             for value in line.values:
-                code.assign(value, tirx.exp2((value * gain - old) * self.unit))
+                code.assign(value, tirx.exp2((value * gain - shift) * self.unit))
             code.assign(total, total + fold(line.values, tirx.Add))
         return factors
 
@@ -94,6 +99,13 @@ class Softmax:
 
     def factor(self, old: Expr, new: Expr) -> Expr:
         return tirx.exp2((old - new) * self.unit)
+
+    def add_sink(self, line: int, total: Expr, logit: Expr) -> tuple[Expr, Expr]:
+        """Returns the factor for the line's sums, and its new total."""
+        total, sink = kept(total), kept(tirx.max(logit * (_LOG2_E / self.unit), LOWEST))
+        factor = self.move(line, kept(tirx.max(self.references[line], sink)))
+        weight = tirx.Select(logit > -math.inf, self.factor(sink, self.references[line]), 0.0)
+        return factor, kept(total * factor + weight)
 
     def log_sum(self, line: int, total: Expr) -> Expr:
         reference = self.references[line]

@@ -6,8 +6,10 @@ from functools import cached_property
 from tvm import tirx
 from tvm.tirx import Expr
 
+from tirsched.schedules.analysis.attention.places import BATCH, HEAD, QUERY
+from tirsched.schedules.attention.results import Row, scattered_columns
 from tirsched.schedules.attention.scheduler import Tile, TileScheduler
-from tirsched.schedules.attention.softmax import Softmax, inverse
+from tirsched.schedules.attention.softmax import Softmax
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.code import kept
@@ -38,30 +40,43 @@ class Splits:
     @property
     def _words_each(self) -> Expr:
         attention = self.scheduler.attention
-        return attention.tokens * (attention.heads * (attention.dim + STATE_WORDS))
+        return attention.tokens * (attention.heads * (attention.v_dim + STATE_WORDS))
 
     @property
     def _first(self) -> Expr:
         return round_up(self.start, 4)
 
     @cached_property
-    def count(self) -> Expr:
-        """A small workspace lowers a free count, and is refused for a fixed one."""
-        attention = self.scheduler.attention
+    def wanted(self) -> Expr:
+        """The count, where there is room for it."""
+        attention, window = self.scheduler.attention, self.scheduler.variant.mask.window
         if not self.possible:
             return ex.i64(1)
         if attention.split:
             return ex.simplify(tirx.max(ceil_div(attention.capacity, attention.split), 1))
-        keys = (
-            tirx.min(attention.capacity, 2 * attention.window)
-            if attention.window
-            else attention.capacity
+        keys = tirx.min(attention.capacity, 2 * window) if window else attention.capacity
+        filling = ex.i64(self.slots) // as_divisor(self.scheduler.count)
+        return ex.simplify(tirx.max(tirx.min(filling, keys // LEAST_KEYS), 1))
+
+    @property
+    def wanted_words(self) -> Expr:
+        """Of the whole workspace."""
+        return ex.simplify(
+            code.select(
+                ex.simplify(self.wanted > 1),
+                self._first + self._words_each * self.wanted,
+                self.start,
+            )
         )
-        wanted = tirx.min(
-            ex.i64(self.slots) // as_divisor(self.scheduler.count), keys // LEAST_KEYS
-        )
+
+    @cached_property
+    def count(self) -> Expr:
+        """A small workspace lowers a free count, and is refused for a fixed one."""
+        attention = self.scheduler.attention
+        if not self.possible or attention.split:
+            return self.wanted
         room = (attention["workspace"].shape[0] - self._first) // as_divisor(self._words_each)
-        return ex.simplify(tirx.max(tirx.min(wanted, room), 1))
+        return ex.simplify(tirx.max(tirx.min(self.wanted, room), 1))
 
     @property
     def merged(self) -> Expr:
@@ -76,14 +91,14 @@ class Splits:
         return self._first + self._words_each * self.count if fixed else self.start
 
     def _record(self, row: Expr, part: Expr, count: Expr) -> Expr:
-        words = self.scheduler.attention.dim + STATE_WORDS
+        words = self.scheduler.attention.v_dim + STATE_WORDS
         return kept(self._first + (ex.i64(row) * ex.i64(count) + ex.i64(part)) * words)
 
     def store(
         self, tile: Tile, part: Expr, sums: Fragment, softmax: Softmax, totals: list[Expr]
     ) -> None:
         attention, sequence = self.scheduler.attention, tile.sequence
-        workspace, dim = attention["workspace"], attention.dim
+        workspace, dim = attention["workspace"], attention.v_dim
         first = sequence.first_query if attention.packed else sequence.b * sequence.queries
         for line, *state in zip(sums.lines, softmax.references, totals, strict=True):
             row = kept(tile.row + line.row)
@@ -103,7 +118,7 @@ class Splits:
         """A warp takes 16 columns of a row."""
         attention, across = (
             self.scheduler.attention,
-            ceil_div(self.scheduler.attention.dim, 4 * _ROW_LANES),
+            ceil_div(self.scheduler.attention.v_dim, 4 * _ROW_LANES),
         )
         rows, warps = attention.tokens * attention.heads, _THREADS // WARP
         with (
@@ -111,7 +126,8 @@ class Splits:
             launch.kernel(gpu, ceil_div(rows * across, warps), _THREADS, 0) as cta,
         ):
             launch.start_next_kernel(gpu)  # so that it can prefetch while memory is idle
-            cta.await_previous_kernel([attention["q_offsets"]] if attention.packed else [])
+            offsets = [attention["q_offsets"]] if attention.packed else []
+            cta.await_previous_kernel([*offsets, *self.scheduler.variant.tensors])
             warp = ex.i64(cta.index) * warps + ex.i64(cta.warp)
             row = kept(warp // across)
             column = kept(ex.i32(warp % across) * (4 * _ROW_LANES) + cta.lane % _ROW_LANES * 4)
@@ -131,7 +147,11 @@ class Splits:
             WARP // _ROW_LANES,
             kept(ex.i32(self.count)),
         )
-        workspace, dim, softmax = attention["workspace"], attention.dim, Softmax.start(attention, 1)
+        workspace, dim, softmax = (
+            attention["workspace"],
+            attention.v_dim,
+            Softmax.start(self.scheduler.variant.score, 1),
+        )
         (reference,), (total,) = softmax.references, softmax.totals
         sums = code.registers("sums", 4, "float32", 0.0)
 
@@ -147,7 +167,7 @@ class Splits:
             for at in range(_AT_ONCE):
                 part, nothing = (
                     (turn * _AT_ONCE + at) * stride + lane // _ROW_LANES,
-                    Softmax.start(attention, 1),
+                    Softmax.start(self.scheduler.variant.score, 1),
                 )
                 state = [*nothing.references, *nothing.totals]
                 values = code.registers("values", 4, "float32", 0.0)
@@ -164,14 +184,29 @@ class Splits:
             add(*(shuffles.exchange(value, distance) for value in (reference, total, *sums)))
 
         with code.when(tirx.all(lane < _ROW_LANES, column < dim)):
-            scale = inverse(total)
-            words = [
-                halves.pack(attention.dtype, sums[at] * scale, sums[at + 1] * scale)
-                for at in (0, 2)
-            ]
-            token, head = row // attention.heads, row % attention.heads
+            self._store(row, column, softmax, sums)
+
+    def _store(self, number: Expr, column: Expr, softmax: Softmax, sums: list[Expr]) -> None:
+        attention = self.scheduler.attention
+        token, head = number // attention.heads, number % attention.heads
+        queries = tirx.max(attention.q_len, 1)  # with packed sequences, only the head is used
+        place = {BATCH: token // queries, QUERY: token % queries, HEAD: head}
+        row = Row(
+            self.scheduler.variant,
+            lambda expr: ex.substitute(expr, place),
+            softmax,
+            0,
+            softmax.totals[0],
+        )
+        results = [row.result(value * row.scale, column + at) for at, value in enumerate(sums)]
+        if columns := scattered_columns(attention):
+            for at, result in enumerate(results):
+                with code.when(column + at < columns):
+                    code.assign(attention.of_token("out", token, head, column + at), result)
+        else:
+            wide = [ex.cast("float32", result) for result in results]
+            words = [halves.pack(attention.dtype, *wide[at : at + 2]) for at in (0, 2)]
             memory.store_global(attention.of_token("out", token, head, column), words)
-            if "lse" in attention:
-                with code.when(column < 1):
-                    lse = attention.stored_lse(softmax.log_sum(0, total))
-                    code.assign(attention.of_token("lse", token, head), lse)
+        if "lse" in attention:
+            with code.when(column < 1):
+                code.assign(attention.of_token("lse", token, head), attention.stored_lse(row.lse))

@@ -17,7 +17,7 @@ def estimate_us(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> flo
     scores = config.rows * config.keys
     step = _Step(
         repeats=_steps(problem, sizes, config) / parts,
-        core_cycles=4 * scores * problem.width / gpu.flops_per_cycle,
+        core_cycles=2 * scores * (problem.width + problem.v_width) / gpu.flops_per_cycle,
         exp_cycles=scores * (1 + problem.softcap) / CHIP.exps_per_cycle,  # a tanh costs one too
     )
     if isinstance(config, Wgmma):
@@ -26,7 +26,16 @@ def estimate_us(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> flo
     keys_read = (
         sizes.batch * problem.kv_heads * min(sizes.kv_len, parts * step.repeats * config.keys)
     )
-    return _ampere_us(problem, config, use, step, keys_read * 4 * problem.dim) + merge
+    return (
+        _ampere_us(
+            problem,
+            config,
+            use,
+            step,
+            keys_read * 2 * (problem.dim + (problem.v_dim or problem.dim)),
+        )
+        + merge
+    )
 
 
 class _Step(NamedTuple):
@@ -46,8 +55,9 @@ def _steps(problem: Problem, sizes: Sizes, config: Config) -> float:
 
 
 def _hopper_us(problem: Problem, config: Wgmma, use: Occupancy, step: _Step) -> float:
-    rows_read = 2 * config.keys + wgmma.ROWS * (1 - config.q_in_registers)
-    read = config.warpgroups * rows_read * problem.width * 2 / CHIP.shared_bytes_per_cycle
+    queries = wgmma.ROWS * (1 - config.q_in_registers)
+    items = (config.keys + queries) * problem.width + config.keys * problem.v_width
+    read = config.warpgroups * items * 2 / CHIP.shared_bytes_per_cycle
     own = (step.core_cycles / 2 + ATTENTION.softmax_per_exp * step.exp_cycles) / config.warpgroups
     limits = step.core_cycles, step.exp_cycles, read, own + ATTENTION.own_step_cycles
     cycles = overlapped(*limits, power=ATTENTION.overlap) * ATTENTION.step_scale
@@ -58,7 +68,7 @@ def _hopper_us(problem: Problem, config: Wgmma, use: Occupancy, step: _Step) -> 
 
 
 def _ampere_us(problem: Problem, config: Mma, use: Occupancy, step: _Step, moved: float) -> float:
-    gpu, keys, row_bytes = use.gpu, config.keys, problem.width * 2
+    gpu, keys, row_bytes = use.gpu, config.keys, problem.width + problem.v_width
     in_turn = ceil_div(use.tiles, gpu.sms)
     at_once = min(use.ctas_per_sm, in_turn)
     read = (2 * keys * config.warp_rows + config.rows * config.warp_keys + 2 * keys) * row_bytes

@@ -64,8 +64,8 @@ def kernels_in(func: tirx.PrimFunc) -> list[tirx.Stmt]:
 
 def accurate_on_cpu(func: tirx.PrimFunc) -> tirx.PrimFunc:
     def from_libm(call: ir.Call) -> Expr:
-        plain = _name(call) in _FORMULAS and ex.dtype_of(call) in ("float32", "float64")
-        return libm(_name(call), *call.args) if plain else call
+        plain = ex.function_name(call) in _FORMULAS and ex.dtype_of(call) in ("float32", "float64")
+        return libm(ex.function_name(call), *call.args) if plain else call
 
     return func.with_body(ex.rewrite(_in_float32(func.body), ir.Call, from_libm))
 
@@ -74,11 +74,6 @@ def libm(name: str, *values: Expr) -> Expr:
     """A function of C's math library, which CUDA has too."""
     dtype = ex.dtype_of(values[0])
     return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *values)
-
-
-def _name(node: Expr) -> str:
-    is_builtin = isinstance(node, ir.Call) and isinstance(node.op, ir.Op)
-    return str(node.op.name).partition(".")[2] if is_builtin else ""
 
 
 def _with_arguments(call: ir.Call, *values: Expr) -> Expr:
@@ -92,7 +87,7 @@ def _in_float32(root: Any) -> Any:
     """
 
     def widened(node: Expr) -> Expr:
-        if isinstance(node, ir.Call) and _name(node) not in _FUNCTIONS:
+        if isinstance(node, ir.Call) and ex.function_name(node) not in _FUNCTIONS:
             return node
         dtype = ex.dtype_of(node)
         if dtype not in (*HALF_DTYPES, "float32"):
@@ -132,21 +127,23 @@ def _quick(value: Expr) -> Expr:
         return _with_source("divide_full_range", _FULL_RANGE, *operands)
     if isinstance(value, tirx.Select):
         return tirx.Select(value.condition, _quick(value.true_value), _quick(value.false_value))
-    if _name(value) == "exp":
+    if ex.function_name(value) == "exp":
         return tirx.exp2(value.args[0] * math.log2(math.e))
-    if _name(value) == "sigmoid":  # a divisor too large for `__fdividef` leaves under 2^-126
+    if (
+        ex.function_name(value) == "sigmoid"
+    ):  # a divisor too large for `__fdividef` leaves under 2^-126
         divisor = _ONE + tirx.exp2(value.args[0] * -math.log2(math.e))
         return tirx.call_pure_extern("float32", "__fdividef", _ONE, divisor)
-    return tirx.rsqrt(_quick(value.args[0])) if _name(value) == "rsqrt" else value
+    return tirx.rsqrt(_quick(value.args[0])) if ex.function_name(value) == "rsqrt" else value
 
 
 def _exact(node: Expr) -> Expr:
-    known = isinstance(node, tirx.Div) or _name(node) in _FUNCTIONS
+    known = isinstance(node, tirx.Div) or ex.function_name(node) in _FUNCTIONS
     if not known or ex.dtype_of(node) != "float32":
         return node
     if isinstance(node, tirx.Div):
         return _divide(node.a, node.b)
-    name, x = _name(node), node.args[0]
+    name, x = ex.function_name(node), node.args[0]
     if name == "pow" and (by_products := _POWERS.get(_constant(node.args[1]))):
         return by_products(x)
     if name == "sigmoid":

@@ -143,6 +143,10 @@ class Attention:
     # Registers for addresses and counters, without and with masks, biases or lookups:
     wgmma_spare_registers: tuple[int, int] = 26, 32
     mma_spare_registers: tuple[int, int] = 56, 80
+    # More, for the temporaries of a score's, a mask's or an epilogue's expression:
+    free_nodes: int = 24  # one of this size needs none
+    nodes_per_register: int = 4
+    most_expression_registers: int = 32
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,10 @@ class Case(ABC, Generic[ConfigT]):
     @abstractmethod
     def explain(self, config: ConfigT) -> dict[str, str]: ...
 
+    def similar_problems(self) -> list[Any]:
+        """Those whose records serve this case, as nearly as is legal, if it has none of its own."""
+        return []
+
     def checks(self, config: ConfigT) -> list[tirx.Stmt]:
         """What the host verifies before it launches this kernel."""
         return []

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tirsched.schedules.core.case import Branch
 from tirsched.schedules.core.declined import Declined, require
 from tirsched.schedules.core.expr import static
-from tirsched.schedules.core.log_format import encode
+from tirsched.schedules.core.log_format import NEAR, encode
 
 _LEAST_SAVING, _LEAST_SAVED_US = 0.05, 1  # for a kernel to be worth its build time
 
@@ -38,12 +38,14 @@ class Choice:
 
 
 def stored_choice(branch: Branch, lookup: Lookup) -> Choice | None:
-    case = branch.case
-    for stored in lookup(encode(case.problem), case.gpu.arch):
-        config = case.decode(stored.config)
-        if config is not None:
-            return Choice(branch, config, stored.source)
-        warnings.warn(f"{stored.source}: skipped, as {stored.config} does not apply", stacklevel=1)
+    case, similar = branch.case, [*map(encode, branch.case.similar_problems())]
+    for problem in dict.fromkeys([encode(case.problem), *similar]):
+        for stored in lookup(problem, case.gpu.arch):
+            text = NEAR + stored.config.removeprefix(NEAR) if problem in similar else stored.config
+            if (config := case.decode(text)) is not None:
+                return Choice(branch, config, stored.source)
+            message = f"{stored.source}: skipped, as {stored.config} does not apply"
+            warnings.warn(message, stacklevel=1)
     return None
 
 

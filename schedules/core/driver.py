@@ -82,6 +82,11 @@ define i32 @tirsched_device() {{
 
 define ptr @tirsched_allocate(i64 %bytes) {{
   %place = alloca i64
+  %none = icmp eq i64 %bytes, 0
+  br i1 %none, label %nothing, label %some
+nothing:
+  ret ptr null
+some:
   %device = call i32 @tirsched_device()
   %get_pool = call ptr @find.cuDeviceGetMemPool()
   store ptr null, ptr %place
@@ -107,6 +112,11 @@ allocate:
 }}
 
 define i32 @tirsched_free(ptr %memory) {{
+  %none = icmp eq ptr %memory, null
+  br i1 %none, label %nothing, label %some
+nothing:
+  ret i32 0
+some:
   %device = call i32 @tirsched_device()
   %stream = call ptr @TVMFFIEnvGetStream(i32 2, i32 %device)
   %free = call ptr @find.cuMemFreeAsync()
@@ -156,7 +166,7 @@ def stream_scratch(buffer: Buffer) -> Iterator[None]:
     memory = tirx.Var("scratch", buffer.data.ty)
     code.emit(tirx.Bind(memory, tirx.call_extern(memory.ty, "tirsched_allocate", size)))
     exists = tirx.Not(tirx.call_intrin("bool", "tirx.isnullptr", memory))
-    _require(exists, "the GPU has no room left for scratch memory")
+    _require(tirx.any(size < 1, exists), "the GPU has no room left for scratch memory")
     code.emit(tirx.DeclBuffer(buffer, data=memory))
     yield
     code.emit(tirx.call_extern("int32", "tirsched_free", memory))

@@ -126,6 +126,17 @@ def replace_load(root: Any, load: TensorLoad, value: Expr) -> Any:
     return rewrite(root, TensorLoad, lambda other: value if same(other, load) else other)
 
 
+def replace_equal(root: Any, values: Mapping[Expr, Expr]) -> Any:
+    """`root` with every part that equals a key of `values` replaced, the outermost first."""
+
+    def change(node: Expr) -> Expr:
+        return next((new for old, new in values.items() if same(node, old)), node)
+
+    return (
+        rewrite(root, tuple({type(old) for old in values}), change, order="pre") if values else root
+    )
+
+
 def without_widening(expr: Expr) -> Expr:
     """`expr` less any casts from a float type to float32, which change no value."""
     while (
@@ -165,6 +176,31 @@ def conjuncts(condition: Expr) -> list[Expr]:
     return [] if static(condition) else [condition]
 
 
+def negated(condition: Expr) -> Expr:
+    """With the negation moved inward, as far as a NaN cannot tell."""
+    if isinstance(condition, tirx.Not):
+        return condition.a
+    if isinstance(condition, tirx.And | tirx.Or):
+        other = tirx.Or if isinstance(condition, tirx.And) else tirx.And
+        return other(negated(condition.a), negated(condition.b))
+    opposite = _OPPOSITES.get(type(condition))
+    whole = opposite and "float" not in dtype_of(condition.a)
+    return opposite(condition.a, condition.b) if opposite and whole else tirx.Not(condition)
+
+
+def function_name(node: Expr) -> str:
+    """Of a call of one of TVM's built-in functions; "" for any other node."""
+    is_builtin = isinstance(node, tvm.ir.Call) and isinstance(node.op, tvm.ir.Op)
+    return str(node.op.name).partition(".")[2] if is_builtin else ""
+
+
+def scalars(root: Any) -> list[Var]:
+    """The variables under `root` that are no tensors."""
+    return [one for one in dict.fromkeys(find(root, Var)) if isinstance(one.ty, tvm.ir.PrimType)]
+
+
+_OPPOSITES = {tirx.LT: tirx.GE, tirx.LE: tirx.GT, tirx.EQ: tirx.NE}
+_OPPOSITES |= {b: a for a, b in _OPPOSITES.items()}
 _IF_THEN_ELSE = tirx.if_then_else(Var("c", "bool"), 0, 1).op
 
 

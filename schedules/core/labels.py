@@ -1,7 +1,7 @@
 """Recognises a kernel whose loop bounds are data by the label that it carries, and verifies it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import tvm_ffi
@@ -21,26 +21,36 @@ def label_of(func: tirx.PrimFunc) -> str:
     return str(func.attrs.get(LABEL, "")).partition(" ")[0]
 
 
-def verified_label(func: tirx.PrimFunc, *specs: Spec) -> Label | None:
-    """`None` if `func` claims to be none of `specs`.
-
-    A pass may have edited the function and kept the label, so the claim is checked.
-    """
+def claimed_label(func: tirx.PrimFunc, *specs: Spec) -> Label | None:
+    """`None` if `func` claims to be none of `specs`."""
     name = label_of(func)
-    spec = next((spec for spec in specs if spec.name == name), None)
-    if spec is None:
+    if name not in (spec.name for spec in specs):
         return None
     try:
-        arguments = json.loads(str(func.attrs[LABEL]).removeprefix(name))
+        return Label(name, json.loads(str(func.attrs[LABEL]).removeprefix(name)))
     except ValueError:
-        arguments = {}
-    require(is_made_by(func, spec, arguments), f"it is no longer the {name} that tir_kernels made")
-    return Label(name, spec.checked(arguments))
+        return Label(name, {})
 
 
-def is_made_by(func: tirx.PrimFunc, spec: Spec, arguments: Mapping[str, Any]) -> bool:
+def verified_label(func: tirx.PrimFunc, *specs: Spec) -> Label | None:
+    """A pass may have edited the function and kept the label, so the claim is checked."""
+    if (label := claimed_label(func, *specs)) is None:
+        return None
+    spec = next(spec for spec in specs if spec.name == label.kernel)
+    made = is_made_by(func, spec, label.arguments)
+    require(made, f"it is no longer the {spec.name} that tir_kernels made")
+    return Label(spec.name, spec.checked(label.arguments))
+
+
+def is_made_by(
+    func: tirx.PrimFunc,
+    spec: Spec,
+    arguments: Mapping[str, Any],
+    compared: Callable[[tirx.PrimFunc], tirx.Stmt] = lambda func: func.body,
+) -> bool:
     try:
         made = spec.make(**arguments)
     except (ValueError, TypeError):
         return False
-    return bool(tvm_ffi.structural_equal(*(tirx.PrimFunc(f.params, f.body) for f in (func, made))))
+    pair = (tirx.PrimFunc(one.params, compared(one)) for one in (func, made))
+    return bool(tvm_ffi.structural_equal(*pair))

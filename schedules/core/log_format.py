@@ -23,7 +23,8 @@ def logged(name: str, default: Any = dataclasses.MISSING) -> Any:
 
 @functools.cache
 def fields_of(record_type: type) -> dict[str, dataclasses.Field[Any]]:
-    return {field.metadata[_NAME]: field for field in dataclasses.fields(record_type)}
+    fields = dataclasses.fields(record_type)
+    return {field.metadata[_NAME]: field for field in fields if _NAME in field.metadata}
 
 
 def text_of(kind: str, values: Mapping[str, object]) -> str:

@@ -1,7 +1,7 @@
 """A small kernel that fills the rows of an output which the main kernel leaves out."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from tvm import tirx
 from tvm.tirx import Buffer, Expr
@@ -15,8 +15,13 @@ from tirsched.tir_kernels._indexing import at, clamp
 _THREADS = 256
 
 
-def emit_fill(gpu: Gpu, values: Mapping[Buffer, Expr | int], offsets: Buffer | None = None) -> None:
-    """All of each tensor, or only the rows before the first of `offsets` and from the last on."""
+def emit_fill(
+    gpu: Gpu, values: Mapping[Buffer, int | Callable[..., Expr]], offsets: Buffer | None = None
+) -> None:
+    """All of each tensor, or only the rows before the first of `offsets` and from the last on.
+
+    A value may be a function of the element's indices.
+    """
     with launch.kernel(gpu, gpu.sms, _THREADS, 0) as cta:
         cta.await_previous_kernel([] if offsets is None else [offsets])
         for tensor, value in values.items():
@@ -30,7 +35,10 @@ def emit_fill(gpu: Gpu, values: Mapping[Buffer, Expr | int], offsets: Buffer | N
                 place = code.variable("place", start * math.prod(inner) + thread)
                 limit = code.variable("limit", end * math.prod(inner))
                 with code.repeat_while(place < limit):
-                    code.assign(_element(tensor, place), value)
+                    element = _element(tensor, place)
+                    code.assign(
+                        element, value if isinstance(value, int) else value(*element.indices)
+                    )
                     code.assign(place, place + gpu.sms * _THREADS)
 
 

@@ -109,6 +109,14 @@ class Fragment:
                     register = code.nth(registers, block * 4 + odd + 2 * half)
                     yield self.row(band, half), self.lane_column + block * BLOCK + odd, register
 
+    def by_columns(self) -> Iterator[tuple[int, Expr, Expr]]:
+        """`(line, column step, register)`, for all lines within one loop over the columns."""
+        for at in code.each(self.columns // 4):
+            for band, registers in enumerate(self.bands):
+                for half in (0, 1):
+                    register = code.nth(registers, at // 2 * 4 + at % 2 + 2 * half)
+                    yield 2 * band + half, at // 2 * BLOCK + at % 2, register
+
     def fill(self, value: float) -> None:
         for register in self._each():
             code.assign(register, value)

@@ -165,9 +165,13 @@ class TileQueue:
     workers: int
     counter: ir.TensorLoad  # a word in global memory
 
+    @property
+    def needs_counter(self) -> Expr:
+        return ex.simplify(self.tiles > 2 * self.workers)
+
     def emit_reset(self, gpu: Gpu) -> None:
         with (
-            code.on_host_if(ex.simplify(self.tiles > 2 * self.workers)),
+            code.on_host_if(self.needs_counter),
             launch.kernel(gpu, 1, WARP, 0) as cta,
         ):
             cta.await_previous_kernel([])

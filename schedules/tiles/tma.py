@@ -79,6 +79,23 @@ def layout_of(load: Expr, rows: Axes, columns: Axes, aligned: bool = False) -> L
     return Layout(load.source, dimensions, row, column) if addressable else None
 
 
+def strided_layout(
+    tensor: Buffer, start: Expr, stride: Expr, rows: Expr, columns: Expr
+) -> Layout | None:
+    """For matrices anywhere in `tensor`: one starts at element `start`, a multiple of 8.
+
+    The outermost dimension steps by 16 bytes, so that its coordinate can point at any of them.
+    """
+    row, column, step = Var("row", "int64"), Var("column", "int64"), 16 // ITEM
+    places = ex.simplify(math.prod(map(ex.i64, tensor.shape)) // step)
+    dimensions = [
+        _Dimension(columns, ex.i64(ITEM), column),
+        _Dimension(rows, stride * ITEM, row),
+        _Dimension(places, ex.i64(step * ITEM), ex.simplify(start // step)),
+    ]
+    return Layout(tensor, dimensions, row, column) if (ex.static(places) or 0) < 2**31 else None
+
+
 def layout_in_items(load: ir.TensorLoad, rows: Axes) -> Layout | None:
     """For a tensor of any type whose last axis runs along the columns, two bytes to a column."""
     *outer, length = load.source.shape

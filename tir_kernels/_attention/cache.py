@@ -94,6 +94,7 @@ def cache_meaning(role: str, parameters: list[Any]) -> Attention:
         split=0,
         axes={},
         zeroed=False,
+        mods={},
         scalars=scalars,
     )
 

@@ -5,26 +5,22 @@ from collections.abc import Callable
 from tvm import tirx
 from tvm.tirx import Expr, Stmt
 
-from tirsched.tir_kernels._attention.keys import Sequence
+from tirsched.tir_kernels._attention.keys import Row, Sequence
 from tirsched.tir_kernels._attention.meaning import Attention
-from tirsched.tir_kernels._indexing import f32
+from tirsched.tir_kernels._indexing import at, f32
 from tirsched.tir_kernels._loops import assign, clear, each, function, in_order, scratch, when
 
 LOWEST = -3.4028234663852886e38  # finite, so that a row without keys makes no inf - inf
 
 
 def plain_attention(attention: Attention) -> tirx.PrimFunc:
-    state, sums = scratch("state", 4), scratch("sums", attention.dim)
+    state, sums = scratch("state", 4), scratch("sums", attention.v_dim)
     score, largest, previous, total = (state[index] for index in range(4))
-    dim, zero = attention.dim, tirx.const(0, "float32")
+    dim, v_dim, zero = attention.dim, attention.v_dim, tirx.const(0, "float32")
 
     def add_key(sequence: Sequence, i: Expr, head: Expr, j: Expr) -> Stmt:
         key, value = (attention.keys.row(t, sequence, j, head // attention.group) for t in "kv")
-        logit = score * attention.scale
-        if attention.softcap:
-            logit = attention.softcap * tirx.tanh(logit / attention.softcap)
-        if "bias" in attention:
-            logit += f32(attention.of_score("bias", sequence.b, head, i, j))
+        pair = sequence, head, i, j
         weight, kept = tirx.exp(score - largest), tirx.exp(previous - largest)
 
         def add_term(d: Expr) -> Stmt:
@@ -34,15 +30,14 @@ def plain_attention(attention: Attention) -> tirx.PrimFunc:
         steps = in_order(
             assign(score, zero),
             each("d", dim, add_term),
-            assign(score, logit),
+            assign(score, attention.score(score, pair)),
             assign(previous, largest),
             assign(largest, tirx.max(largest, score)),
             assign(total, total * kept + weight),
-            each("d", dim, lambda d: assign(sums[d], sums[d] * kept + weight * f32(value(d)))),
+            each("d", v_dim, lambda d: assign(sums[d], sums[d] * kept + weight * f32(value(d)))),
         )
-        if "mask" not in attention:
-            return steps
-        return when(attention.of_score("mask", sequence.b, head, i, j), steps)
+        conditions = attention.conditions(pair)
+        return when(tirx.all(*conditions), steps) if conditions else steps
 
     def attend(sequence: Sequence, i: Expr, head: Expr) -> Stmt:
         first, end = attention.visible(sequence, i)
@@ -52,22 +47,27 @@ def plain_attention(attention: Attention) -> tirx.PrimFunc:
             out = attention.of_query("out", sequence, i, head, d)
             return assign(out, mean.astype(attention.dtype))
 
+        lowest = tirx.const(LOWEST, "float32")
+        # A sink is a first key, whose value is zero.
+        sink = f32(at(attention["sinks"], head)) if "sinks" in attention else None
         steps = [
-            assign(largest, tirx.const(LOWEST, "float32")),
-            assign(total, zero),
-            each("d", dim, lambda d: assign(sums[d], zero)),
+            assign(largest, lowest if sink is None else tirx.max(sink, lowest)),
+            assign(total, zero if sink is None else tirx.exp(sink - largest)),
+            each("d", v_dim, lambda d: assign(sums[d], zero)),
             each("j", end - first, lambda j: add_key(sequence, i, head, first + j)),
-            each("d", dim, store),
+            each("d", v_dim, store),
         ]
         if "lse" in attention:
             lse = attention.of_query("lse", sequence, i, head)
             steps.append(assign(lse, attention.stored_lse(largest + tirx.log(total))))
         return in_order(*steps)
 
+    def copy(target: Row, source: Row) -> Stmt:
+        size = int(source(0).source.shape[-1])
+        return each("d", size, lambda d: assign(target(d), source(d)))
+
     def append(sequence: Sequence, i: Expr, head: Expr) -> Stmt:
-        return attention.append(
-            sequence, i, head, lambda to, new: each("d", dim, lambda d: assign(to(d), new(d)))
-        )
+        return attention.append(sequence, i, head, copy)
 
     def for_queries(heads: int, work: Callable[[Sequence, Expr, Expr], Stmt]) -> Stmt:
         def for_sequence(b: Expr) -> Stmt:

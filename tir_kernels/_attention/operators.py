@@ -4,14 +4,24 @@ from typing import Any
 
 from tirsched.tir_kernels._attention.meaning import POSITIONS
 from tirsched.tir_kernels._attention.spec import ATTENTION, PAGED_ATTENTION
-from tirsched.tir_kernels._operator import Request, Tensor, is_one, operator, request, shape_of
-from tirsched.tir_kernels._options import one_of
+from tirsched.tir_kernels._operator import (
+    AUX_NAMES,
+    Function,
+    Request,
+    Tensor,
+    Tensors,
+    is_one,
+    operator,
+    request,
+    shape_of,
+)
+from tirsched.tir_kernels._options import HALF_DTYPES, one_of
 from tirsched.tir_kernels._spec import Spec
 
 _SIZED_BY_PAGES = ("q", "pages", "table", "mask", "bias")
 
 
-@operator(ATTENTION, sized_by=("q", "k", "mask", "bias"))
+@operator(ATTENTION, sized_by=("q", "k", "v", "mask", "bias"))
 def attention_operator(
     q: Tensor,
     k: Tensor,
@@ -29,6 +39,10 @@ def attention_operator(
     softcap: float | None = None,
     split: int | None = None,
     lse: bool = False,
+    sinks: Tensor | None = None,
+    score_mod: Function = None,
+    mask_mod: Function = None,
+    aux: Tensors = None,
 ) -> Request:
     """`q[B,Sq,H,D]` over `k[B,Sk,Hk,D]` and `v`, of which `lengths[B]` keys count if it is given.
 
@@ -38,9 +52,11 @@ def attention_operator(
     if (kv_offsets is not None) != (q_offsets is not None and lengths is None):
         raise ValueError("kv_offsets must be given with q_offsets, unless lengths is")
     kv_len, kv_heads, _ = shape_of("k", k, 3 if kv_offsets else 4)[-3:]
+    v_dim = shape_of("v", v, len(k.shape))[-1]
+    sizes = {"kv_heads": kv_heads, "v_dim": None if v_dim == k.shape[-1] else v_dim}
     if lengths is None:
-        return _request(ATTENTION, given, kv_len, kv_heads=kv_heads)
-    return _request(PAGED_ATTENTION, given, kv_len, kv_heads=kv_heads, page=None)
+        return _request(ATTENTION, given, kv_len, **sizes)
+    return _request(PAGED_ATTENTION, given, kv_len, page=None, **sizes)
 
 
 @operator(PAGED_ATTENTION, _SIZED_BY_PAGES)
@@ -60,6 +76,10 @@ def paged_attention_operator(
     softcap: float | None = None,
     split: int | None = None,
     lse: bool = False,
+    sinks: Tensor | None = None,
+    score_mod: Function = None,
+    mask_mod: Function = None,
+    aux: Tensors = None,
 ) -> Request:
     """`q[B,Sq,H,D]` over `lengths[B]` keys, in the `pages[P,2,Hk,page,D]` that `table` lists."""
     return _paged(dict(locals()))
@@ -84,6 +104,10 @@ def paged_attention_append_operator(
     softcap: float | None = None,
     split: int | None = None,
     lse: bool = False,
+    sinks: Tensor | None = None,
+    score_mod: Function = None,
+    mask_mod: Function = None,
+    aux: Tensors = None,
 ) -> Request:
     """`paged_attention`, after `new_k` and `new_v` are written into `pages` as the last keys."""
     return _paged(dict(locals()))
@@ -102,6 +126,11 @@ def _request(spec: Spec, given: dict[str, Any], kv_len: Any, **settled: Any) -> 
     one_of("align", given["align"], list(POSITIONS))
     settled |= {name: _axes(name, given[name], heads) for name in ("mask", "bias")}
     settled |= {"causal": given["causal"] and given["align"], "packed": packed and "zeros"}
+    sinks, aux = given["sinks"], given["aux"] or ()
+    settled["sinks"] = sinks is not None and (sinks.dtype if sinks.dtype in HALF_DTYPES else True)
+    # No size of theirs is built in, so that a new length compiles nothing.
+    settled["aux"] = tuple(((None,) * len(tensor.shape), tensor.dtype) for tensor in aux)
+    given |= dict(zip(AUX_NAMES, aux, strict=False))
     if packed:
         settled |= dict.fromkeys(spec.lengths)
     return request(spec, given, {"kv_len": kv_len}, **settled)

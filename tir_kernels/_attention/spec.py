@@ -3,14 +3,16 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
-from tvm import tirx
+from tvm import te, tirx
 
 from tirsched.tir_kernels._attention.loops import plain_attention
 from tirsched.tir_kernels._attention.meaning import BROADCAST, POSITIONS, Attention, broadcast_axes
+from tirsched.tir_kernels._attention.tracing import traced_mods
 from tirsched.tir_kernels._attention.workspace import workspace_words
 from tirsched.tir_kernels._options import (
+    HALF_DTYPES,
     MAX_SIZE,
     PACKINGS,
     Arguments,
@@ -19,13 +21,16 @@ from tirsched.tir_kernels._options import (
     Half,
     Length,
     Letters,
+    Mod,
     Positive,
     Size,
+    TensorList,
 )
 from tirsched.tir_kernels._spec import Spec
 from tirsched.tir_kernels._tensors import Declared, Parameter, token_axes
 
 MAX_DIM = 256
+_MODS = ("score_mod", "mask_mod", "aux")
 SPLIT_UNIT = 128  # every key block of a few-query kernel divides it
 
 Queries = Annotated[int | None, Length("queries; `batch * q_len * heads` is at most 2^30")]
@@ -64,6 +69,20 @@ Split = Annotated[
     ),
 ]
 Lse = Annotated[bool, Choice("adds the natural log-sum-exp of each row, in float32")]
+ValueDim = Annotated[
+    int | None,
+    Size("a value head's size, without pages; by default `dim`", MAX_DIM, unit=8, optional=True),
+]
+Sinks = Annotated[
+    bool | str,
+    Choice(
+        "adds a logit for each head to the softmax's total, in this type; `True` is float32",
+        (False, True, *HALF_DTYPES),
+    ),
+]
+ScoreMod = Annotated[Any, Mod("`(score, b, h, i, j, *aux)` to the new score, after the bias")]
+MaskMod = Annotated[Any, Mod("`(b, h, i, j, *aux)` to whether query `i` sees key `j`")]
+Aux = Annotated[Any, TensorList("the tensors that those two read")]
 
 
 def attention(
@@ -84,13 +103,19 @@ def attention(
     packed: Packed = False,
     split: Split = None,
     lse: Lse = False,
+    v_dim: ValueDim = None,
+    sinks: Sinks = False,
+    score_mod: ScoreMod = None,
+    mask_mod: MaskMod = None,
+    aux: Aux = (),
 ) -> tirx.PrimFunc:
-    """`(q[B,Sq,H,D], k[B,Sk,Hk,D], v, mask?, bias?, workspace, out[B,Sq,H,D], lse[B,Sq,H]?)`.
+    """`(q[B,Sq,H,D], k[B,Sk,Hk,D], v, ..., workspace, out[B,Sq,H,D], lse[B,Sq,H]?)`.
 
+    The dots stand for `mask?, bias?, sinks?, aux...`.
     With `packed`, q, k, v and the outputs lose their batch axis, and `q_offsets[B+1]` and
     `kv_offsets[B+1]` follow v. docs/attention.md defines each option.
     """
-    return ATTENTION.make(**locals())
+    return ATTENTION.make(**_traced(locals()))
 
 
 def paged_attention(
@@ -113,19 +138,37 @@ def paged_attention(
     append: Append = False,
     split: Split = None,
     lse: Lse = False,
+    v_dim: ValueDim = None,
+    sinks: Sinks = False,
+    score_mod: ScoreMod = None,
+    mask_mod: MaskMod = None,
+    aux: Aux = (),
 ) -> tirx.PrimFunc:
     """`(q, pages[P,2,Hk,page,D], table[B,kv_len/page], lengths[B], ..., workspace, out, lse?)`.
 
     `page=None` takes a contiguous cache `k[B,kv_len,Hk,D], v` in place of pages and table. The
-    dots stand for `q_offsets?, new_k?, new_v?, mask?, bias?`.
+    dots stand for `q_offsets?, new_k?, new_v?, mask?, bias?, sinks?, aux...`.
     """
-    return PAGED_ATTENTION.make(**locals())
+    return PAGED_ATTENTION.make(**_traced(locals()))
+
+
+def _traced(arguments: Arguments) -> Arguments:
+    """With the two functions as text, and with the shapes and types of their tensors."""
+    score_mod, mask_mod, tensors = traced_mods(*(arguments[name] for name in _MODS))
+    if not all(isinstance(tensor, te.Tensor) for tensor in tensors):
+        raise ValueError("aux, and any tensor that a function captures, must be a te.placeholder")
+    types = tuple(
+        (tuple(int(n) if isinstance(n, tirx.IntImm) else None for n in t.shape), str(t.dtype))
+        for t in tensors
+    )
+    return {**arguments, **dict(zip(_MODS, (score_mod, mask_mod, types), strict=True))}
 
 
 def _parameters(arguments: Arguments) -> Iterator[Parameter]:
     packed, cached, kv_len = arguments["packed"], "page" in arguments, "kv_len"
     kv_heads = "heads" if arguments["kv_heads"] is None else "kv_heads"
     queries = token_axes(arguments, "q_len", packed)
+    dims = {"k": "dim", "v": "dim" if arguments["v_dim"] is None else "v_dim"}
     yield Parameter("q", f"{queries} heads dim")
     if arguments.get("page"):
         pages = "ceil_div(kv_len,page)"
@@ -135,7 +178,7 @@ def _parameters(arguments: Arguments) -> Iterator[Parameter]:
         yield Parameter("table", f"batch {pages}", "int32")
     else:
         keys = token_axes(arguments, "kv_len", packed and not cached)
-        yield from (Parameter(name, f"{keys} {kv_heads} dim") for name in "kv")
+        yield from (Parameter(name, f"{keys} {kv_heads} {dims[name]}") for name in "kv")
     if cached:
         yield Parameter("lengths", "batch", "int32")
     if packed:
@@ -144,13 +187,18 @@ def _parameters(arguments: Arguments) -> Iterator[Parameter]:
         for name in ["q_offsets"] if cached else ["q_offsets", "kv_offsets"]:
             yield Parameter(name, count, "int32")
     if arguments.get("append"):
-        yield from (Parameter(name, f"{queries} {kv_heads} dim") for name in ("new_k", "new_v"))
+        yield from (Parameter(f"new_{n}", f"{queries} {kv_heads} {dims[n]}") for n in "kv")
     axes = {"1": "1", "b": "batch", "h": "heads", "g": kv_heads, "q": "q_len", "k": kv_len}
     for name, letters in broadcast_axes(arguments).items():
         shape = " ".join(axes[letter] for letter in letters)
         yield Parameter(name, shape, "bool" if name == "mask" else "dtype")
+    if sinks := arguments["sinks"]:
+        yield Parameter("sinks", "heads", sinks if sinks in HALF_DTYPES else "float32")
+    for number, (sizes, dtype) in enumerate(arguments["aux"]):
+        words = (str(size or f"aux{number}_{axis}") for axis, size in enumerate(sizes))
+        yield Parameter(f"aux{number}", " ".join(words), dtype)
     yield Parameter("workspace", "workspace_size", "float32")
-    yield Parameter("out", f"{queries} heads dim")
+    yield Parameter("out", f"{queries} heads {dims['v']}")
     if arguments["lse"]:
         yield Parameter("lse", f"{queries} heads", "float32")
 
@@ -159,6 +207,8 @@ def _check(arguments: Arguments) -> None:
     for name in ("mask", "bias", "split"):
         if arguments["packed"] and arguments[name]:
             raise ValueError(f"{name} must be left out with packed, as it needs one q_len")
+    if arguments.get("page") and arguments["v_dim"] not in (None, arguments["dim"]):
+        raise ValueError("v_dim must be dim with pages, which hold keys and values of one size")
     rows = math.prod(int(arguments[name] or 1) for name in ("batch", "q_len", "heads"))
     if rows > MAX_SIZE:
         raise ValueError(f"batch * q_len * heads must be at most {MAX_SIZE}, got {rows}")
@@ -168,7 +218,15 @@ def _loops(declared: Declared) -> tirx.PrimFunc:
     return plain_attention(Attention.of(declared))
 
 
-ATTENTION = Spec(attention, _parameters, _loops, _check, workspace=workspace_words, labelled=True)
+ATTENTION = Spec(
+    attention,
+    _parameters,
+    _loops,
+    _check,
+    workspace=workspace_words,
+    labelled=True,
+    unlabelled_defaults=("v_dim", "sinks", *_MODS),
+)
 PAGED_ATTENTION = dataclasses.replace(
     ATTENTION,
     function=paged_attention,

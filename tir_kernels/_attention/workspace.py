@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tirsched.tir_kernels._attention.expressions import mentions
 from tirsched.tir_kernels._attention.meaning import broadcast_axes
 from tirsched.tir_kernels._integers import ceil_div
 from tirsched.tir_kernels._options import Arguments
@@ -14,7 +15,7 @@ FEW_QUERIES = 32  # up to here a fixed split size applies; longer runs of querie
 _SPLIT_ROWS = 16384  # a row for each warp of a large GPU, and then some
 
 
-def fixed_words(dim: int, rows: Any = _SPLIT_ROWS) -> Any:
+def _fixed_words(dim: int, rows: Any = _SPLIT_ROWS) -> Any:
     """By default enough for any lengths, unless there is a mask or a fixed split size."""
     return 2 * COUNTER_WORDS + rows * (dim + STATE_WORDS)
 
@@ -22,8 +23,9 @@ def fixed_words(dim: int, rows: Any = _SPLIT_ROWS) -> Any:
 def workspace_words(arguments: Arguments) -> Any:
     """The lengths may be TVM's or PyTorch's symbolic integers, and `None` with packed sequences."""
     batch, q_len, kv_len = lengths = [arguments[name] for name in ("batch", "q_len", "kv_len")]
+    dim = arguments["v_dim"] or arguments["dim"]
     if any(length is None for length in lengths):
-        return fixed_words(arguments["dim"])
+        return _fixed_words(dim)
     heads, page, split = arguments["heads"], arguments.get("page") or 1, arguments["split"]
     kv_heads, keys = arguments["kv_heads"] or heads, ceil_div(kv_len, page) * page
     rows = _SPLIT_ROWS
@@ -32,10 +34,20 @@ def workspace_words(arguments: Arguments) -> Any:
         rows = batch * queries * heads * ceil_div(keys, split)
     elif all(isinstance(length, int) for length in lengths):
         rows = min(batch * q_len * heads * (keys // LEAST_KEYS), _SPLIT_ROWS)
-    words = fixed_words(arguments["dim"], rows)
-    if letters := broadcast_axes(arguments).get("mask"):
-        extents = {"1": 1, "b": batch, "h": heads, "g": kv_heads, "q": q_len}
-        masks, head_groups, queries = (extents[letter] for letter in letters[:3])
-        row_tiles = (heads if head_groups > 1 else heads // kv_heads) * ceil_div(q_len, 16)
-        words += masks * (head_groups * queries + row_tiles) * (keys // WORD + 8)
+    words = _fixed_words(dim, rows)
+    if letters := _summary_axes(arguments):
+        masks, queries = batch if "b" in letters else 1, q_len if "q" in letters else 1
+        own = heads if letters & {"h", "g"} else 1
+        row_tiles = max(own, heads // kv_heads) * ceil_div(q_len, 16)
+        words += masks * (own * queries + row_tiles) * (keys // WORD + 8)
     return words
+
+
+def _summary_axes(arguments: Arguments) -> set[str]:
+    """The letters of the axes of a mask that reads tensors; none if there is no such mask."""
+    letters, text = set(broadcast_axes(arguments).get("mask", "")), arguments["mask_mod"]
+    if mentions(text, "load"):
+        position = "qb" if "page" in arguments else "q"  # it follows from a sequence's length
+        for index, axes in {"b": "b", "h": "h", "i": position, "load": "k"}.items():
+            letters.update(axes * mentions(text, index))
+    return letters

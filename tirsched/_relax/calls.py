@@ -45,7 +45,7 @@ def emit(
     builder: relax.BlockBuilder, operator: Operator[...], *arguments: Any, **options: Any
 ) -> list[relax.Expr]:
     """The outputs, and then the input that the operator changes, if any."""
-    given = operator.signature.bind(*arguments, **options).arguments
+    given = operator.flattened(operator.signature.bind(*arguments, **options).arguments)
     tensors = {n: builder.normalize(v) for n, v in given.items() if isinstance(v, relax.Expr)}
     request = operator.request(given | {n: described(n, t) for n, t in tensors.items()})
     func = kernel_function(request.kernel, request.checked(lambda length: length > 0))
@@ -84,4 +84,6 @@ def relax_operator(operator: Operator[P]) -> Callable[P, Any]:
 
 
 def _unwrapped(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map(_unwrapped, value))
     return value._expr if isinstance(value, nn.Tensor) else value

@@ -117,7 +117,7 @@ class Eager:
     ) -> None:
         self._workspaces, self._checking = workspaces, checking
         self._operator, self._changed = operator, operator.changed
-        self._names = list(operator.signature.parameters)
+        self._names = operator.names
         self._launch_for = functools.lru_cache(_REMEMBERED_SHAPES, typed=True)(self._prepare)
         self.known: dict[Hashable, Handler | None] = {}
 
@@ -165,7 +165,7 @@ class Eager:
 
     def _prepare(self, *layouts: Any) -> _Launch:
         values = [_Layout(*item) if _is_layout(item) else item for item in layouts]
-        given = dict(zip(self._names, values, strict=True))
+        given = dict(zip(self._names, values, strict=False))
         request = self._operator.request({n: described(value) for n, value in given.items()})
         # As in torch.compile, a length of 1 gets its own kernel, and all others share one.
         arguments = request.checked(lambda length: length == 1)

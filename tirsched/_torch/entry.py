@@ -7,18 +7,21 @@ import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from tirsched.tir_kernels._attention.tracing import traced_mods
 from tirsched.tir_kernels._operator import (
     Operator,
     Tensor,
+    Tensors,
     is_tensor,
 )
 
-Values = tuple[Any, ...]  # one for each of the operator's parameters, in order
+Values = tuple[Any, ...]  # by the operator's `names`, in order
 Handler = Callable[[Values], Any]
 
 _SOURCE = """
 def make(known, checked, is_tracing, traced):
     def {name}{signature}:
+        {prelude}
         values = {values},
         if is_tracing():
             return traced(values)
@@ -29,6 +32,12 @@ def make(known, checked, is_tracing, traced):
             key = run = None
         return run(values) if run else checked(values, key)
     return {name}
+"""
+_TRACING = """
+        if score_mod is None and mask_mod is None and aux is None:
+            aux = ()
+        else:
+            score_mod, mask_mod, aux = traced_mods(score_mod, mask_mod, aux)
 """
 
 
@@ -46,13 +55,18 @@ def entry_point(
     name, parameters = operator.name, operator.signature.parameters.values()
     source = _SOURCE.format(
         name=name,
+        prelude=_TRACING if "aux" in operator.signature.parameters else "",
         first=next(iter(parameters)).name,
         signature=inspect.Signature([p.replace(annotation=p.empty) for p in parameters]),
         values=", ".join(map(_value, parameters)),
         key=", ".join(filter(None, (_mark(p, p.name in operator.sized_by) for p in parameters))),
     )
     made: dict[str, Any] = {}
-    exec(compile(source, f"<tirsched {name}>", "exec"), globals(), made)
+    exec(
+        compile(source, f"<tirsched {name}>", "exec"),
+        globals() | {"traced_mods": traced_mods},
+        made,
+    )
     return made["make"](known, checked, is_tracing, traced)
 
 
@@ -60,11 +74,13 @@ def _value(parameter: inspect.Parameter) -> str:
     name = parameter.name
     if parameter.annotation == Sequence[float] | None:  # a list has no hash
         return f"None if {name} is None else tuple({name})"
-    return name
+    return f"*{name}" if parameter.annotation is Tensors else name
 
 
 def _mark(parameter: inspect.Parameter, sizing: bool) -> str:
     name = parameter.name
+    if parameter.annotation is Tensors:
+        return f"{name} and tuple([(t.dim(), t.dtype) for t in {name}])"
     if not is_tensor(parameter.annotation):
         return _value(parameter)
     if parameter.annotation is Tensor:

@@ -12,9 +12,12 @@ from tirsched._torch import workspace
 from tirsched._torch.eager import Eager, described, refuse_gradient
 from tirsched._torch.entry import Values, entry_point
 from tirsched.tir_kernels._operator import (
+    AUX_NAMES,
+    Function,
     Operator,
     P,
     Tensor,
+    Tensors,
 )
 
 NAMESPACE = "tirsched"
@@ -26,6 +29,8 @@ _SCHEMA_TYPES: dict[Any, str] = {
     int | None: "int?",
     float | None: "float?",
     Sequence[float] | None: "float[]?",
+    Function: "str?",
+    Tensors: "Tensor[]?",
 }
 
 
@@ -47,17 +52,19 @@ def _has_no_data(value: Any) -> bool:
 
 
 def torch_operator(operator: Operator[P]) -> Callable[P, Any]:
-    eager, names = Eager(operator, workspace.kept), tuple(operator.signature.parameters)
+    eager, names = Eager(operator, workspace.kept), tuple(operator.names)
+    listed = names.index(AUX_NAMES[0]) if AUX_NAMES[0] in names else len(names)
     # torch.compile's CUDA graphs allow no memory to outlive a call.
-    registered = _register(operator, Eager(operator, workspace.fresh), names)
+    registered = _register(operator, Eager(operator, workspace.fresh))
 
     def traced(values: Values) -> Any:
         # An exported program holds no gradients, whatever its parameters ask for.
         if torch.is_grad_enabled() and not torch.compiler.is_exporting():
-            for name, value in zip(names, values, strict=True):
+            for name, value in zip(names, values, strict=False):
                 if isinstance(value, torch.Tensor) and value.requires_grad:
                     refuse_gradient(name)
-        first, second = registered(*values)
+        aux = list(values[listed:])
+        first, second = registered(*values[:listed], *([aux] if aux else []))
         return (first, second) if second.dim() > 1 else first
 
     def checked(values: Values, key: Hashable) -> Any:
@@ -66,9 +73,9 @@ def torch_operator(operator: Operator[P]) -> Callable[P, Any]:
     return operator.published(entry_point(operator, eager.known.get, checked, _is_tracing, traced))
 
 
-def _register(operator: Operator[...], eager: Eager, names: tuple[str, ...]) -> Any:
+def _register(operator: Operator[...], eager: Eager) -> Any:
     """It always returns two tensors: PyTorch cannot trace a list from an operator that mutates."""
-    name, changed = operator.name, operator.changed
+    name, changed, names = operator.name, operator.changed, tuple(operator.signature.parameters)
     call = entry_point(operator, eager.known.get, eager.checked_call)
 
     def two(results: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -79,7 +86,8 @@ def _register(operator: Operator[...], eager: Eager, names: tuple[str, ...]) -> 
         return two(results if isinstance(results, tuple) else [results])
 
     def trace(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        request = operator.request(dict(zip(names, map(described, values), strict=False)))
+        flat = operator.flattened(dict(zip(names, values, strict=False)))
+        request = operator.request({name: described(value) for name, value in flat.items()})
         if all(type(size) is int for tensor in request.inputs.values() for size in tensor.shape):
             request.checked(lambda length: False)
         return two([values[0].new_empty(s, dtype=getattr(torch, t)) for s, t in request.outputs])

@@ -4,7 +4,7 @@ import math
 
 import tvm
 from tvm import ir, tirx
-from tvm.tirx import Buffer, Expr, Var
+from tvm.tirx import Expr, Var
 
 from tirsched.schedules.analysis.product.description import Product
 from tirsched.schedules.analysis.product.factors import factors_of
@@ -13,7 +13,7 @@ from tirsched.schedules.analysis.stages import (
     Stage,
     inlined,
     read_stages,
-    require_plain_elements,
+    require_plain_reads,
 )
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.axes import Axes
@@ -44,7 +44,7 @@ def match_product(func: tirx.PrimFunc) -> Product:
     term = _tidy(_term(summed, values[summed.buffer]), units, extents)
     a, b, outside = factors_of(term, summed.spatial, depth)
     result = ex.substitute(_tidy(result, units, extents), {total: math.prod(outside, start=total)})
-    _require_plain_reads(func, [a, b, result], output.buffer)
+    require_plain_reads(func, [a, b, result], output.buffer)
     _require_one_axis_per_index([a, b], extents)
     require(set(buffers_of(a)).isdisjoint(buffers_of(b)), "both factors read the same tensor")
 
@@ -117,16 +117,6 @@ def _tidy(expr: Expr, units: dict[Var, Expr], extents: dict[Var, Expr]) -> Expr:
         )
 
     return ex.rewrite(ex.substitute(expr, units), ir.TensorLoad, tidy)
-
-
-def _require_plain_reads(func: tirx.PrimFunc, exprs: list[Expr], out: Buffer) -> None:
-    sources = buffers_of(exprs)
-    require(set(sources) <= set(func.params) - {out}, "it reads a buffer that is not an input")
-    for source in (*sources, out):
-        plain = not source.strides and ex.static(source.elem_offset) == 0
-        require(plain and source.scope() == "global", "a tensor is strided or offset")
-        require_plain_elements(source)
-    require(not ex.find(exprs, tirx.Let), "it binds variables inside an expression")
 
 
 def _require_one_axis_per_index(factors: list[Expr], extents: dict[Var, Expr]) -> None:

@@ -23,11 +23,15 @@ def peers(subject: Attention, ampere_form: bool) -> dict[str, Peer]:
     hides = bool(causal) and (q_len > 1 or shift < kv_len - 1)
     by_tensor = given["mask"] or given["bias"]
     calls: dict[str, Call] = {}
+    if given["sinks"]:  # PyTorch has no kernel with them; they cost nothing next to the keys
+        without = Attention(given | {"sinks": False}, subject.device, subject.workspace)
+        return {n: Peer(p.call, same_result=False) for n, p in peers(without, ampere_form).items()}
     if by_tensor or given["window"] or given["softcap"] or (hides and shift):
         calls["flex"] = _flex(subject)
     else:
-        calls["flash"] = partial(_sdpa, subject, SDPBackend.FLASH_ATTENTION, hides)
-        if not (ampere_form and hopper):
+        if subject.v_dim == given["dim"]:
+            calls["flash"] = partial(_sdpa, subject, SDPBackend.FLASH_ATTENTION, hides)
+        if not (calls and ampere_form and hopper):
             calls["cudnn"] = partial(_sdpa, subject, SDPBackend.CUDNN_ATTENTION, hides)
     found = {n: Peer(prepared(partial(_by_head, subject), call)) for n, call in calls.items()}
     if hopper and not ampere_form and not by_tensor and shift == kv_len - q_len:

@@ -23,6 +23,10 @@ class Attention(Subject):
         return int(self.arguments["heads"] // self.kv_heads)
 
     @property
+    def v_dim(self) -> int:
+        return int(self.arguments["v_dim"] or self.arguments["dim"])
+
+    @property
     def scale(self) -> float:
         return float(self.arguments["scale"] or 1 / math.sqrt(self.arguments["dim"]))
 
@@ -43,7 +47,7 @@ class Attention(Subject):
             given[n] for n in ("batch", "q_len", "kv_len", "heads", "dim")
         )
         queries = [batch * q_len] if given["packed"] else [batch, q_len]
-        shapes = {"q": [*queries, heads, dim]}
+        shapes, dims = {"q": [*queries, heads, dim]}, {"k": dim, "v": self.v_dim}
         if page := given.get("page"):
             pages = math.ceil(kv_len / page)
             shapes |= {
@@ -52,17 +56,17 @@ class Attention(Subject):
             }
         else:
             keys = [batch * kv_len] if given["packed"] and not cached else [batch, kv_len]
-            shapes |= {name: [*keys, self.kv_heads, dim] for name in "kv"}
+            shapes |= {name: [*keys, self.kv_heads, dims[name]] for name in "kv"}
         sizes = {"1": 1, "b": batch, "h": heads, "g": self.kv_heads, "q": q_len, "k": kv_len}
         optional = {
             "lengths": cached and [batch],
             "q_offsets": given["packed"] and [batch + 1],
             "kv_offsets": given["packed"] and not cached and [batch + 1],
             **{
-                n: given.get("append") and [*queries, self.kv_heads, dim]
-                for n in ("new_k", "new_v")
+                f"new_{n}": given.get("append") and [*queries, self.kv_heads, dims[n]] for n in "kv"
             },
             **{n: [sizes[letter] for letter in self.letters(n)] for n in ("mask", "bias")},
+            "sinks": given["sinks"] and [heads],
             "workspace": [self.workspace],
         }
         return shapes | {name: shape for name, shape in optional.items() if shape}
@@ -80,6 +84,11 @@ class Attention(Subject):
             return torch.full(shape, torch.nan, device=self.device)
         if name == "table":
             return torch.randperm(math.prod(shape), generator=self.generator, **whole).view(shape)
+        if name == "sinks":
+            dtype = (
+                self.arguments["sinks"] if isinstance(self.arguments["sinks"], str) else "float32"
+            )
+            return (self.normal(*shape) + 2).to(getattr(torch, dtype))
         if name == "lengths":
             return torch.full(shape, self.arguments["kv_len"], **whole)
         if name.endswith("_offsets"):
@@ -96,7 +105,7 @@ class Attention(Subject):
 
     def compute(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
         tensors, group = self.named(inputs), self.group
-        out = torch.zeros_like(tensors["q"], dtype=dtype)
+        out = tensors["q"].new_zeros(*tensors["q"].shape[:-1], self.v_dim, dtype=dtype)
         lse = torch.zeros_like(out[..., 0], dtype=torch.promote_types(dtype, torch.float32))
         for b, place, k, v in self.sequences(tensors):
             q = tensors["q"][place]
@@ -108,9 +117,13 @@ class Attention(Subject):
                 scores = scaled.reshape(len(keys), -1, q.shape[-1]) @ keys.mT
                 scores = scores.view(*scaled.shape[:2], len(k))
                 scores = self._adjusted(scores, tensors, b, rows, len(q))
-                weights = scores.softmax(-1).nan_to_num_(0)
-                weights = weights.view(len(keys), group * scaled.shape[1], len(k))
-                out[place][rows] = (weights @ values).view(scaled.shape).transpose(0, 1)
+                if "sinks" in tensors:
+                    sinks = tensors["sinks"].to(dtype)[:, None, None].expand(*scaled.shape[:2], 1)
+                    scores = torch.cat([scores, sinks], -1)
+                weights = scores.softmax(-1).nan_to_num_(0)[..., : len(k)]
+                weights = weights.reshape(len(keys), group * scaled.shape[1], len(k))
+                means = (weights @ values).view(*scaled.shape[:2], self.v_dim)
+                out[place][rows] = means.transpose(0, 1)
                 if self.arguments["lse"]:
                     lse[place][rows] = scores.to(lse.dtype).logsumexp(-1).T
         return [out, lse] if self.arguments["lse"] else [out]
@@ -124,16 +137,19 @@ class Attention(Subject):
         for b in range(self.arguments["batch"]):
             if "pages" in tensors:
                 ids = tensors["table"][b].clamp(0, len(tensors["pages"]) - 1)
-                cache = tensors["pages"][ids].permute(1, 0, 3, 2, 4).flatten(1, 2)
+                cache = [*tensors["pages"][ids].permute(1, 0, 3, 2, 4).flatten(1, 2)]
             else:
-                cache = torch.stack([tensors[name][place("kv_offsets", b)] for name in "kv"])
-            if "lengths" in tensors:
-                cache = cache[:, : max(int(tensors["lengths"][b]), 0)]
+                cache = [tensors[name][place("kv_offsets", b)] for name in "kv"]
+            length = max(int(tensors["lengths"][b]), 0) if "lengths" in tensors else None
+            k, v = (part[:length] for part in cache)
             if "new_k" in tensors:
-                new = torch.stack([tensors[f"new_{n}"][place("q_offsets", b)] for n in "kv"])
-                count = min(new.shape[1], cache.shape[1])
-                cache[:, cache.shape[1] - count :] = new[:, new.shape[1] - count :]
-            yield b, place("q_offsets", b), cache[0], cache[1]
+                new = [tensors[f"new_{name}"][place("q_offsets", b)] for name in "kv"]
+                kept, skipped = max(len(k) - len(new[0]), 0), max(len(new[0]) - len(k), 0)
+                k, v = (
+                    torch.cat([old[:kept], fresh[skipped:]])
+                    for old, fresh in zip((k, v), new, strict=True)
+                )
+            yield b, place("q_offsets", b), k, v
 
     def _adjusted(
         self, scores: Tensor, tensors: dict[str, Tensor], b: int, rows: slice, queries: int
