@@ -13,6 +13,7 @@ from tirsched._targets import present_gpu
         ("tune_new_shape", "dlight", "needs a GPU"),
         ("attention_prefill", "77 tokens: right on cuda", "77 tokens: right on cpu"),
         ("sparse_attention", "right on cuda", "right on cpu"),
+        ("alibi", "FlexAttention", "right on cpu"),
         ("paged_decode", "3]: right on cuda", "3]: right on cpu"),
         ("low_precision", "int4 on cuda", "fp8 on cpu"),
         ("mamba2", "right on cuda", "right on cpu"),

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from tirsched._measure.checker import Checker
+from tirsched._measure.checker import Call, Checker
 from tirsched._measure.peers.peer import Peer
+from tirsched._measure.references.subject import Subject
 from tirsched._measure.subjects import peers_for, subject_for
 from tirsched._measure.timing import Rotation, compare
 from tirsched._plan import plan
@@ -21,17 +22,23 @@ def measure(workload: Workload, lookup: Lookup, symbolic: bool = False) -> dict[
     """A row of the results file."""
     subject = subject_for(workload)
     kernel = plan(workload.func(symbolic), target_for(workload.form), lookup).build().mod["main"]
+    return measure_kernel(workload.text, kernel, subject, peers_for(workload, subject))
+
+
+def measure_kernel(
+    name: str, kernel: Call, subject: Subject, offered: dict[str, Peer]
+) -> dict[str, Any]:
     checker = Checker(subject)
     error = checker.check(kernel)
-    peers = {n: p.call for n, p in peers_for(workload, subject).items() if _works(n, p, checker)}
+    peers = {n: p.call for n, p in offered.items() if _works(n, p, checker)}
     if not peers:
-        raise RuntimeError(f"{workload.text}: none of its peers runs here")
+        raise RuntimeError(f"{name}: none of its peers runs here")
     rotation = Rotation(subject, checker)
     seconds = compare([rotation.capture(call) for call in (kernel, *peers.values())])
     ours, *theirs = (round(one * 1e6, 2) for one in seconds)
     peer_us, peer = min(zip(theirs, peers, strict=True))
     return {
-        "workload": workload.text,
+        "workload": name,
         "us": ours,
         "peer": peer,
         "peer_us": peer_us,
