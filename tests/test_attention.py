@@ -250,6 +250,32 @@ def test_defaults_neither_spill_nor_serialise(dim, target):
     assert_builds(planned(parse_workload(text).func(), target))
 
 
+@pytest.mark.parametrize(
+    "kernel, options, dim, target",
+    [
+        pytest.param(
+            *case, marks=[pytest.mark.slow] * (at % 7 > 0), id=f"{case[1]}-{case[2]}-{at % 2}"
+        )
+        for at, case in enumerate(
+            (kernel, options, dim, target)
+            for kernel, options in [
+                (paged, "packed=1"),
+                (paged, "page=16"),
+                (paged, "bias=1"),
+                (paged, "packed=1,window=500,softcap=30,lse=1,sinks=1"),
+                (dense, "window=500,softcap=30,mask=1,bias=111k"),
+                (dense, "causal=1,v_dim=128"),
+            ]
+            for dim in (64, 128, 256)
+            for target in (H100, A100)
+        )
+    ],
+)
+def test_no_default_with_options_spills(kernel, options, dim, target):
+    text = kernel(2048, 2048, f"kv_heads=8,{options}", batch=4, heads=32, dim=dim)
+    assert_builds(planned(parse_workload(text).func(), target))
+
+
 @pytest.mark.gpu
 @both_targets
 @pytest.mark.parametrize(

@@ -5,12 +5,18 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from tirsched.schedules.attention import hopper
-from tirsched.schedules.attention.problem import Config, Mma, Problem, Sizes, Wgmma
-from tirsched.schedules.attention.resources import occupancy, registers, splits
+from tirsched.schedules.attention.problem import Config, ExtraRegisters, Mma, Problem, Sizes, Wgmma
+from tirsched.schedules.attention.resources import (
+    occupancy,
+    producer_registers,
+    registers,
+    splits,
+    starves_producer,
+)
 from tirsched.schedules.attention.timing import (
     estimate_us,
 )
+from tirsched.schedules.core.calibration import ATTENTION
 from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.tiles import wgmma
 from tirsched.schedules.tiles.roles import consumer_registers
@@ -43,7 +49,7 @@ def _wgmma_fits(problem: Problem, config: Wgmma) -> bool:
         and 2 <= config.stages <= 8
         and {config.q_stages, config.bias_stages, config.store_slots} <= {1, 2}
         and registers(problem, config)
-        <= consumer_registers(config.warpgroups, hopper.producer_registers(config))
+        <= consumer_registers(config.warpgroups, producer_registers(problem, config))
     )
 
 
@@ -71,7 +77,8 @@ def _wgmma_blocks(problem: Problem, gpu: Gpu) -> Iterator[Wgmma]:
             for stages, q, slots in buffers
             for bias in bias_stages
         )
-        yield from itertools.islice((one for one in options if fits(problem, one, gpu)), 1)
+        roomy = (o for o in options if fits(problem, o, gpu) and not starves_producer(problem, o))
+        yield from itertools.islice(roomy, 1)
 
 
 def _mma_blocks() -> Iterator[Mma]:
@@ -85,13 +92,26 @@ def _mma_blocks() -> Iterator[Mma]:
 
 
 @functools.cache
+def _with_margin(problem: Problem, per_score: int) -> Problem:
+    """A bias is loaded early, and so spills sooner. `fits` must not turn stored records away."""
+    if not problem.bias:
+        return problem
+    per_line, own, besides = problem.extra
+    extra = ExtraRegisters(
+        per_line,
+        max(own, per_score),
+        besides + ATTENTION.bias_margin_registers * (2 if problem.page else 1),
+    )
+    return dataclasses.replace(problem, extra=extra)
+
+
+@functools.cache
 def candidates(problem: Problem, sizes: Sizes, gpu: Gpu) -> list[Config]:
     """Of those that differ only in a `spread` which changes nothing here, one is kept."""
-    blocks: list[Config] = [*_wgmma_blocks(problem, gpu), *_mma_blocks()]
+    blocks: list[Config] = [*_wgmma_blocks(_with_margin(problem, 0), gpu)]
+    blocks += [one for one in _mma_blocks() if fits(_with_margin(problem, 1), one, gpu)]
     distinct: dict[tuple[Config, int], Config] = {}
     for config in blocks:
-        if not fits(problem, config, gpu):
-            continue
         if isinstance(config, Mma):
             if config.spread > occupancy(problem, sizes, config, gpu).ctas_per_sm:
                 continue

@@ -13,7 +13,7 @@ from tirsched.schedules.analysis.attention.views import view_of
 from tirsched.schedules.attention import candidates, resources, tensors
 from tirsched.schedules.attention.copies import emit_copy
 from tirsched.schedules.attention.launches import Launches
-from tirsched.schedules.attention.problem import Config, Mma, Problem, Sizes, Wgmma
+from tirsched.schedules.attention.problem import Config, ExtraRegisters, Mma, Problem, Sizes, Wgmma
 from tirsched.schedules.attention.results import scattered_columns
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
@@ -59,7 +59,6 @@ class AttentionCase(Case[Config]):
         names = ["q", "k", "v", *["out"] * (not scattered_columns(attention))]
         addressable = all(tensors.layout(attention, name) is not None for name in names)
         single = 1 in map(ex.static, (attention.q_len, attention.capacity))
-        line_registers, spare_registers = resources.expression_registers(variant)
         return Problem(
             batch=power_of_two(self.batch),
             q_len=power_of_two(self.q_len),
@@ -78,13 +77,12 @@ class AttentionCase(Case[Config]):
             split=attention.split,
             tma=self.aligned and addressable and not single and attention.keys.page % 8 == 0,
             v_dim=attention.v_dim * (attention.v_dim != attention.dim),
-            line_registers=line_registers,
-            spare_registers=spare_registers,
+            extra=resources.extra_registers(variant),
         )
 
     def similar_problems(self) -> list[Problem]:
         """With cheaper expressions, and then with plain scores and no mask but the causal one."""
-        cheap = replace(self.problem, line_registers=0, spare_registers=0)
+        cheap = replace(self.problem, extra=ExtraRegisters())
         plain = replace(cheap, softcap=False, bias="", mask=False, window=0)
         return [problem for problem in (cheap, plain) if problem != self.problem]
 

@@ -25,10 +25,6 @@ from tirsched.schedules.tiles.roles import PingPong, WarpRoles
 _CLEARED_BARRIERS = 4  # follow those of the turns
 
 
-def producer_registers(config: Wgmma) -> int:
-    return 32 if config.warpgroups > 2 else 40
-
-
 def shared_bytes(problem: Problem, config: Wgmma) -> int:
     return _store_bytes(config) + producer.shared_bytes(problem, config)
 
@@ -38,13 +34,18 @@ def _store_bytes(config: Wgmma) -> int:
 
 
 def emit(
-    scheduler: TileScheduler, problem: Problem, config: Wgmma, summary: MaskSummary | None, gpu: Gpu
+    scheduler: TileScheduler,
+    problem: Problem,
+    config: Wgmma,
+    summary: MaskSummary | None,
+    gpu: Gpu,
+    producer_registers: int,
 ) -> None:
     producer.tile_queue(scheduler, gpu).emit_reset(gpu)
     ctas = ex.simplify(tirx.min(scheduler.count, gpu.sms))
     with launch.kernel(gpu, ctas, config.threads, shared_bytes(problem, config)) as cta:
         store_slots = cta.shared(_store_bytes(config), shared.ALIGNMENT)
-        roles = WarpRoles(cta, producer_registers(config))
+        roles = WarpRoles(cta, producer_registers)
         stages = producer.Stages(cta, scheduler, problem, config)
         loads = producer.Producer(stages, summary, roles)
         pipeline.publish_barriers(cta)

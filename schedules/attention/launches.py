@@ -10,6 +10,7 @@ from tirsched.schedules.attention import ampere, hopper, producer
 from tirsched.schedules.attention.append import emit_append
 from tirsched.schedules.attention.mask_summary import MaskSummary
 from tirsched.schedules.attention.problem import Config, Mma, Problem, Wgmma
+from tirsched.schedules.attention.resources import producer_registers
 from tirsched.schedules.attention.scheduler import TileScheduler
 from tirsched.schedules.attention.splits import Splits
 from tirsched.schedules.core import blocks, code
@@ -61,7 +62,9 @@ class Launches:
             used.append(producer.tile_queue(scheduler, self.gpu).needs_counter)
         size = ex.simplify(tirx.Select(tirx.any(*used), splits.wanted_words, ex.i64(0)))
         if ex.static(size) is None:
-            code.emit(tirx.Bind(words := blocks.index_var("workspace_size"), size))
+            # Through a variable, or TVM would study the size again for each register.
+            words = blocks.index_var("workspace_size")
+            code.emit(tirx.Bind(words, code.variable("words", size)))
             size = words
         workspace = blocks.buffer("workspace", [size], "float32")
         with stream_scratch(workspace):
@@ -80,6 +83,8 @@ class Launches:
         if summary:
             summary.emit(gpu)
         if isinstance(config, Wgmma):
-            hopper.emit(scheduler, problem, config, summary, gpu)
+            hopper.emit(
+                scheduler, problem, config, summary, gpu, producer_registers(problem, config)
+            )
         else:
             ampere.Kernel(scheduler, problem, config, summary, splits).emit(gpu, ctas_per_sm)

@@ -1,12 +1,20 @@
 """Attention's problem, and the configurations of its two forms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from tirsched.schedules.core.hardware import WARP
 from tirsched.schedules.core.log_format import logged
 from tirsched.schedules.tiles.wgmma import WARPGROUP
 from tirsched.tir_kernels._integers import round_up
+
+
+class ExtraRegisters(NamedTuple):
+    """What a thread needs for the expressions of a score, a mask and an epilogue."""
+
+    per_line: int = 0
+    per_score: int = 0
+    besides: int = 0
 
 
 @dataclass(frozen=True)
@@ -32,10 +40,8 @@ class Problem:
     split: int = logged("split", 0)
     tma: bool = logged("tma", True)
     v_dim: int = logged("v_dim", 0)  # 0 where it is `dim`
-    # What a score's and a mask's expressions take: for each row that a thread has, and besides.
-    # Logs hold neither, so a record serves all expressions that it has room for.
-    line_registers: int = 0
-    spare_registers: int = 0
+    # Logs do not hold it, so a record serves all expressions that it has room for.
+    extra: ExtraRegisters = field(default_factory=ExtraRegisters)
 
     @property
     def group(self) -> int:

@@ -3,15 +3,20 @@
 from tvm.tirx import Expr
 
 from tirsched.schedules.analysis.attention.description import Variant
+from tirsched.schedules.analysis.attention.places import KEY
+from tirsched.schedules.analysis.attention.score import row_terms
 from tirsched.schedules.attention import ampere, hopper
-from tirsched.schedules.attention.problem import Config, Mma, Problem, Sizes, Wgmma
+from tirsched.schedules.attention.problem import Config, ExtraRegisters, Mma, Problem, Sizes, Wgmma
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.calibration import ATTENTION
 from tirsched.schedules.core.hardware import WARP, Gpu, registers_at_launch
 from tirsched.schedules.core.occupancy import Occupancy
 from tirsched.schedules.tiles.fragment import BAND
+from tirsched.schedules.tiles.roles import consumer_registers
 from tirsched.tir_kernels._attention.workspace import LEAST_KEYS
 from tirsched.tir_kernels._integers import ceil_div
+
+_BUSY_PRODUCER = 56  # registers
 
 
 def registers(problem: Problem, config: Config) -> int:
@@ -23,22 +28,50 @@ def registers(problem: Problem, config: Config) -> int:
     else:
         words = config.keys // config.warp_keys + problem.v_width
         lookups = problem.mask or bool(problem.bias) or problem.packed or problem.page > 0
+        lookups |= problem.extra.besides > 0
         rows, spare = config.rows // config.warp_rows, ATTENTION.mma_spare_registers[lookups]
-    # A thread has a part of one in eight of its warp's rows.
-    return (
-        rows * words // WARP + rows // 8 * problem.line_registers + spare + problem.spare_registers
+    extra, lines = problem.extra, rows // 8  # a thread has a part of one row in eight
+    words += extra.per_score * config.keys // getattr(config, "warp_keys", 1)
+    return rows * words // WARP + lines * extra.per_line + spare + extra.besides
+
+
+def extra_registers(variant: Variant) -> ExtraRegisters:
+    """The usual paths need none beyond the spare ones."""
+    score, mask = variant.score, variant.mask
+    held = sum(-(-ex.item_bytes(ex.dtype_of(term)) // 4) for term in row_terms(score.parts))
+    parts = [part for part in (score.element, mask.by_index, variant.result) if part is not None]
+    size = max(len(ex.find(variant.ranges.for_gpu(part), Expr)) for part in parts)
+    temporaries = max(size - ATTENTION.free_nodes, 0) // ATTENTION.nodes_per_register
+    # ptxas starts all loads at once, where each has an address of its own.
+    along_keys = (load for load in ex.loads(parts) if ex.used(load, [KEY]))
+    gathers = any(not load.indices[-1].same_as(KEY) for load in along_keys)
+    return ExtraRegisters(
+        per_line=held + (score.ramp is not None),
+        per_score=int(gathers),
+        besides=min(temporaries, ATTENTION.most_temporaries)
+        + ATTENTION.interval_registers * (mask.by_index is not None),
     )
 
 
-def expression_registers(variant: Variant) -> tuple[int, int]:
-    """For each of a thread's rows, and besides. The usual paths are within the spare ones."""
-    score, mask = variant.score, variant.mask
-    held = sum(-(-ex.item_bytes(ex.dtype_of(term)) // 4) for term in score.row_terms)
-    parts = [score.element, mask.by_index, variant.result]
-    sizes = (len(ex.find(variant.ranges.for_gpu(p), Expr)) for p in parts if p is not None)
-    size = max(max(sizes) - ATTENTION.free_nodes, 0)
-    spare = min(size // ATTENTION.nodes_per_register, ATTENTION.most_expression_registers)
-    return held + (score.ramp is not None), spare
+def producer_registers(problem: Problem, config: Wgmma) -> int:
+    """More than the least, if it has much to keep track of and the consumers can spare them."""
+    more = _is_producer_busy(problem) and registers(problem, config) <= consumer_registers(
+        config.warpgroups, _BUSY_PRODUCER
+    )
+    return _BUSY_PRODUCER if more else 32 if config.warpgroups > 2 else 40
+
+
+def starves_producer(problem: Problem, config: Wgmma) -> bool:
+    """Whether it is likely to spill. Such a block is legal, but no candidate."""
+    return (
+        config.warpgroups > 2
+        and _is_producer_busy(problem)
+        and producer_registers(problem, config) < _BUSY_PRODUCER
+    )
+
+
+def _is_producer_busy(problem: Problem) -> bool:
+    return problem.page > 0 or (problem.packed and problem.window > 0) or problem.extra.besides > 0
 
 
 def _tiles(problem: Problem, sizes: Sizes, config: Config) -> int:

@@ -1,11 +1,13 @@
 """From a block's products to its scores: the variant's expression, and the keys that are hidden."""
 
 import math
+from functools import partial
 
 from tvm import tirx
 from tvm.tirx import Expr, Var
 
 from tirsched.schedules.analysis.attention.places import KEY, PRODUCT, placed
+from tirsched.schedules.analysis.attention.score import row_terms
 from tirsched.schedules.attention.mask_summary import MaskSummary
 from tirsched.schedules.attention.scheduler import Tile, TileScheduler
 from tirsched.schedules.core import code
@@ -18,7 +20,7 @@ from tirsched.tir_kernels._attention.workspace import WORD
 
 
 class Scores:
-    """Of one tile. It holds the score's `row_terms` in registers, for all of the tile's blocks.
+    """Of one tile. It holds the score's row terms in registers, for all of the tile's blocks.
 
     `tiled` says that the score's matrix comes in tiles or in pairs, and not by elements.
     """
@@ -27,25 +29,29 @@ class Scores:
         self, scheduler: TileScheduler, tile: Tile, fragment: Fragment, keys: int, tiled: bool
     ) -> None:
         self.scheduler, self.tile, self.fragment, self.keys = scheduler, tile, fragment, keys
-        score = self.score = scheduler.variant.score
+        score = scheduler.variant.score
         self.matrix = score.matrix if tiled else None
-        element = score.element
+        element, self.is_plain = score.element, score.element.same_as(PRODUCT)
         if self.matrix is not None:
             self.entry = Var("entry", ex.dtype_of(self.matrix))
             element = ex.replace_load(element, self.matrix, self.entry)
-        names = {term: Var("row_term", ex.dtype_of(term)) for term in score.row_terms}
-        self._held = [
-            {name: kept(scheduler.at_row(term, tile, line.row)) for term, name in names.items()}
-            for line in fragment.lines
-        ]
-        self.element = ex.replace_equal(element, names)
-        self.ramp, self.slope = ex.replace_equal([score.ramp, score.slope], names)
+        self.elements, *self.ramp_and_slope = self._by_line(
+            [element, *score.parts[1:]], score.parts
+        )
 
-    def _by_line(self, expr: Expr) -> list[Expr]:
-        scheduler, tile = self.scheduler, self.tile
+    def _by_line(self, parts: list[Expr], costly: object = None) -> list[list[Expr]]:
+        """Each part for each line, with the row terms of `costly` in registers."""
+        names = {term: Var("row_term", ex.dtype_of(term)) for term in row_terms(costly or parts)}
+        at_row, lines = partial(self.scheduler.at_row, tile=self.tile), self.fragment.lines
+        held = [
+            {v: kept(at_row(term, offset=line.row)) for term, v in names.items()} for line in lines
+        ]
         return [
-            ex.substitute(scheduler.at_row(expr, tile, line.row), held)
-            for line, held in zip(self.fragment.lines, self._held, strict=True)
+            [
+                ex.substitute(at_row(part, offset=line.row), own)
+                for line, own in zip(lines, held, strict=True)
+            ]
+            for part in ex.replace_equal(parts, names)
         ]
 
     def _origin(self, block: Expr) -> Expr:
@@ -54,12 +60,12 @@ class Scores:
 
     def modify(self, block: Expr, staged: SharedTile | None = None) -> None:
         """Each product becomes its score's `element`. `staged` holds the matrix's tile."""
-        if self.element.same_as(PRODUCT):
+        if self.is_plain:
             return
-        fragment, origin, elements = self.fragment, self._origin(block), self._by_line(self.element)
+        fragment, origin, elements = self.fragment, self._origin(block), self.elements
 
         def update(line: int, step: Value, value: Expr, entry: dict[Var, Expr]) -> None:
-            values = {PRODUCT: value, KEY: ex.i64(origin + step), **entry}
+            values = {PRODUCT: value, KEY: ex.i64(kept(origin + step)), **entry}
             code.assign(value, ex.substitute(elements[line], values))
 
         def update_pair(line: int, at: int, word: Expr) -> None:
@@ -91,18 +97,18 @@ class Scores:
 
     def tilt(self, block: Expr) -> list[Expr] | None:
         """Adds the ramp, less its value at each line's first key, which the softmax takes."""
-        if self.ramp is None:
+        if not self.ramp_and_slope:
             return None
-        slopes = [*map(kept, self._by_line(self.slope))]
+        ramps, slopes = self.ramp_and_slope
         for line, step, value in self.fragment.by_columns():
             code.assign(value, value + slopes[line] * ex.cast("float32", step))
         origin = ex.i64(self._origin(block))
-        return [kept(ex.substitute(ramp, {KEY: origin})) for ramp in self._by_line(self.ramp)]
+        return [kept(ex.substitute(ramp, {KEY: origin})) for ramp in ramps]
 
     def hide(self, block: Expr, summary: MaskSummary | None) -> None:
         """By selection, so that a NaN among the hidden scores is dropped too."""
         fragment, mask, origin = self.fragment, self.scheduler.variant.mask, self._origin(block)
-        limits = zip(self._by_line(mask.first), self._by_line(mask.end), strict=True)
+        limits = zip(*self._by_line([mask.first, mask.end]), strict=True)
         for line, limit in zip(fragment.lines, limits, strict=True):
             first, end = (kept(one - origin) for one in limit)
             bits = self._bits(summary, line.row, block) if summary else []
@@ -112,9 +118,9 @@ class Scores:
                     seen.append((bits[step // WORD] & 1 << step % WORD) != 0)
                 code.assign(value, tirx.Select(ex.all_of(seen), value, -math.inf))
         if mask.by_index is not None:
-            conditions = self._by_line(mask.by_index)
+            (conditions,) = self._by_line([mask.by_index])
             for at, column, value in fragment.by_columns():
-                holds = ex.substitute(conditions[at], {KEY: ex.i64(origin + column)})
+                holds = ex.substitute(conditions[at], {KEY: ex.i64(kept(origin + column))})
                 code.assign(value, tirx.Select(holds, value, -math.inf))
 
     def _bits(self, summary: MaskSummary, row: Expr, block: Expr) -> list[Expr]:

@@ -146,7 +146,9 @@ class Attention:
     # More, for the temporaries of a score's, a mask's or an epilogue's expression:
     free_nodes: int = 24  # one of this size needs none
     nodes_per_register: int = 4
-    most_expression_registers: int = 32
+    most_temporaries: int = 32
+    bias_margin_registers: int = 8  # left free by a candidate with a bias
+    interval_registers: int = 8  # to judge blocks by a mask's condition
 
 
 @dataclass(frozen=True)

@@ -30,21 +30,6 @@ class Score:
         return [part for part in (self.element, self.ramp, self.slope) if part is not None]
 
     @property
-    def row_terms(self) -> list[Expr]:
-        """The largest parts that are the same along a row, and cost a load or a function."""
-
-        def is_row_term(node: Expr) -> bool:
-            is_costly = ex.find(node, (ir.TensorLoad, ir.Call, tirx.Div))
-            return (
-                isinstance(node.ty, ir.PrimType)
-                and bool(is_costly)
-                and not ex.used(node, [KEY, PRODUCT])
-            )
-
-        found = ex.outermost(self.parts, Expr, is_row_term)
-        return [one for at, one in enumerate(found) if not any(ex.same(one, o) for o in found[:at])]
-
-    @property
     def matrix(self) -> ir.TensorLoad | None:
         """A 16-bit tensor with a row for each query, of which whole tiles can be loaded."""
         for load in ex.loads(self.element):
@@ -54,6 +39,19 @@ class Score:
             if in_order and plain and ex.dtype_of(load) in HALF_DTYPES:
                 return load
         return None
+
+
+def row_terms(root: object) -> list[Expr]:
+    """The largest parts that are the same along a row, and cost a load or a function."""
+
+    def is_row_term(node: Expr) -> bool:
+        is_costly = isinstance(node.ty, ir.PrimType) and ex.find(
+            node, (ir.TensorLoad, ir.Call, tirx.Div)
+        )
+        return bool(is_costly) and not ex.used(node, [KEY, PRODUCT])
+
+    found = ex.outermost(root, Expr, is_row_term)
+    return [one for at, one in enumerate(found) if not any(ex.same(one, o) for o in found[:at])]
 
 
 def read_score(score: Expr, ranges: Ranges, positive: Collection[Var] = ()) -> Score:
