@@ -62,9 +62,12 @@ class Launches:
             used.append(producer.tile_queue(scheduler, self.gpu).needs_counter)
         size = ex.simplify(tirx.Select(tirx.any(*used), splits.wanted_words, ex.i64(0)))
         if ex.static(size) is None:
-            # Through a variable, or TVM would study the size again for each register.
+            # TVM would study the size again for each register, unless it comes from a variable.
+            # The call changes nothing, but keeps TVM from reading that variable inside a kernel.
             words = blocks.index_var("workspace_size")
-            code.emit(tirx.Bind(words, code.variable("words", size)))
+            code.emit(
+                tirx.Bind(words, tirx.call_extern("int64", "llabs", code.variable("words", size)))
+            )
             size = words
         workspace = blocks.buffer("workspace", [size], "float32")
         with stream_scratch(workspace):

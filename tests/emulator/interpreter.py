@@ -166,6 +166,8 @@ class Compiler:
             return lambda warp: None
         if name == "labs":  # only ever for a tensor's address
             return lambda warp: np.int64(arguments[0](warp).data.ctypes.data)
+        if name == "llabs":  # only ever of a variable on the host
+            return lambda warp: abs(arguments[0](warp))[0]
         if name == "tirsched_encode":
             return lambda warp: ptx.encode_tensor_map(*(one(warp) for one in arguments))
         if name == "tirsched_allocate":
