@@ -82,7 +82,7 @@ class Own(Attention):
         self.ids = (self.places // DOCUMENT).int().repeat(BATCH, 1)
 
     def inputs(self) -> list[Tensor]:
-        return [*super().inputs(), self.slopes, self.ids]
+        return [*super().inputs()[:3], self.slopes, self.ids]
 
     def _adjusted(self, scores: Tensor, tensors: Any, b: int, rows: slice, queries: int) -> Tensor:
         if self.name == "alibi":

@@ -100,6 +100,7 @@ CASES = {
         INTS,
     ),
     "masks": (lambda x: (x[x > 0], x.nonzero()), normal(4, 5).relu()),
+    "empty mask": (lambda x: (x[:0][x[:0] > 0].sum(), x + 1), normal(4, 5)),
     "cond": (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) + 1, normal(8)),
     "item": (lambda x, i: (x * x[0].item(), x + i[3].item()), normal(8), INTS),
     "nothing": (lambda x: (x[:0] * 2, x[:0].sum(), torch.cat([torch.tensor([]), x])), normal(8)),

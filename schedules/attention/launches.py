@@ -66,7 +66,9 @@ class Launches:
             # The call changes nothing, but keeps TVM from reading that variable inside a kernel.
             words = blocks.index_var("workspace_size")
             code.emit(
-                tirx.Bind(words, tirx.call_extern("int64", "llabs", code.variable("words", size)))
+                tirx.Bind(
+                    words, tirx.call_extern("int64", "llabs", code.host_variable("words", size))
+                )
             )
             size = words
         workspace = blocks.buffer("workspace", [size], "float32")

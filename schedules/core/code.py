@@ -107,7 +107,7 @@ def on_host_if(condition: Expr | bool) -> AbstractContextManager[None]:
     if static(condition) is not None:
         return when(condition)
     # In a variable, or TVM would study the condition again for each register of the kernel.
-    turns = variable("turns", tirx.Select(condition, 1, 0))
+    turns = i32(host_variable("turns", tirx.Select(condition, 1, 0)))
     return nested(lambda body: tirx.For(Var("taken", "int32"), 0, turns, tirx.ForKind.SERIAL, body))
 
 
@@ -145,6 +145,21 @@ def variable(name: str, value: Value, dtype: str | None = None) -> Expr:
         value = value.asobject()
     dtype = dtype or ("int32" if isinstance(value, int) else dtype_of(value))
     return registers(name, 1, dtype, value)[0]
+
+
+def host_variable(name: str, value: Expr) -> Expr:
+    """An int64 on the host's stack. TVM would put a `variable` there in the GPU's memory."""
+    buffer = tirx.decl_buffer((1,), "int64", name, layout=None)
+    kind, size = ir.StringImm("shape"), i32(1)
+    emit(
+        tirx.Bind(
+            place := Var(name, buffer.data.ty),
+            ir.Call("tirx.tvm_stack_alloca", [kind, size], ret_ty=place.ty),
+        )
+    )
+    emit(tirx.DeclBuffer(buffer, data=place))
+    assign(buffer[0], value)
+    return buffer[0]
 
 
 def kept(value: Expr) -> Expr:

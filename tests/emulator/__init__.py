@@ -25,7 +25,9 @@ def emulated(func, target):
                 lowered.extend(mod.functions.values())
 
     with target, tvm.transform.PassContext(instruments=[Capture()]):
-        tvm.compile(func, target)
+        host_code = tvm.compile(func, target).mod.inspect_source("ll")
+    # That memory is the GPU's: the host cannot read it, and a CUDA graph may outlive it.
+    assert "TVMBackendAllocWorkspace" not in host_code
     (main,) = lowered
     body = Compiler().statement(main.body)
 

@@ -130,7 +130,8 @@ class Compiler:
         if name in ("func_call", "call_pure_extern", "call_extern"):
             return self._by_name(node)
         if name == "tvm_stack_alloca":
-            return lambda warp: {}
+            is_map = node.args[0].value == "tensormap"
+            return lambda warp: {} if is_map else Memory(np.full(8, POISON, np.uint8))
         if name == "isnullptr":
             return lambda warp: np.False_
         if name == "elect_sync":

@@ -163,7 +163,8 @@ class _Importer:
             return emit(self.builder, OPERATORS[name.partition(".")[0]], **given)
         for tensor in call.results:
             _require_plain("its result", tensor)
-        if all(is_empty(tensor.shape) for tensor in call.results):
+        known = all(self.sizes.knows(size) for tensor in call.results for size in tensor.shape)
+        if known and all(is_empty(tensor.shape) for tensor in call.results):
             results = [call.emit(self._empty(tensor)) for tensor in call.results]
         else:
             made = CONVERTERS[name](call, *given.values())

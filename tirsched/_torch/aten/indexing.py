@@ -61,11 +61,22 @@ def _is_mask(index: relax.Expr | None) -> bool:
 
 
 def _true_places(call: Call, mask: relax.Expr, count: Expr) -> relax.Expr:
-    """`[rank, count]`. TVM finds them on the host, since their count depends on the data."""
+    """`[rank, count]`. TVM's own `nonzero` leaves its result on the host."""
     if not mask.ty.ndim:
         raise ValueError("a mask must have at least one dimension")
-    found = call.emit(op.nonzero(call.cast(mask, "bool")))
-    return call.builder.match_cast(found, relax.TensorType([mask.ty.ndim, count], "int64"))
+    shape = shape_of(mask)
+    size = math.prod(shape)
+    flat = call.reshape(call.cast(call.cast(mask, "bool"), "int64"), [size])
+    total = call.emit(op.tensor_to_shape(call.emit(op.sum(flat, keepdims=True))))
+    call.builder.match_cast(total, relax.ShapeType([count]))
+    # The true places sort first.
+    keys = call.compute(lambda at, flat: at[0] + (1 - flat(*at)) * size, flat, shape=[size])
+
+    def index(at: el.Index, places: te.Tensor) -> Expr:
+        along = [places(at[1]) // math.prod(shape[n + 1 :]) % shape[n] for n in range(len(shape))]
+        return sum(tirx.Select(at[0] == n, one, el.i64(0)) for n, one in enumerate(along))
+
+    return call.compute(index, call.emit(op.sort(keys)), shape=[el.i64(len(shape)), count])
 
 
 def _ids_of(call: Call, mask: relax.Expr) -> list[relax.Expr]:
