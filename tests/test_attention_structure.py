@@ -11,19 +11,24 @@ from support import (
     assert_builds,
     both_devices,
     both_targets,
+    builds_for_a_gpu,
     cpu_kernel,
     kernel_on,
     planned,
     random_arguments,
+    relax_main,
+    relax_module,
 )
 from tvm import relax, te, tirx, topi
 from tvm.relax.transform.legalize_ops.nn import _te_attention
 from tvm.script import tirx as T
 from user_attention import FORMS, VARIANTS, Variant, Written
 
+import tirsched
 from tirsched import tir_kernels
 from tirsched._logs.reader import lookup_in
 from tirsched._plan import plan
+from tirsched._tuning.tasks import parse_tunable, tasks_of
 from tirsched.schedules._families import rules_with
 from tirsched.schedules.core.expr import rewrite
 from tirsched.schedules.core.rule import choose
@@ -185,6 +190,68 @@ def test_a_sink_as_one_more_column_and_rotated_queries(device):
     out = topi.nn.batch_matmul(weights, v, transpose_b=False)
     case = assert_means_the_same(te.create_prim_func([q, k, v, turn, sinks, out]), device)
     assert list(case.description.copies) == ["q"]
+
+
+@both_devices
+def test_a_users_own_page_table_and_a_branch_that_keeps_nan_out(device):
+    q, table = te.placeholder((2, 4, 32), "float16"), te.placeholder((2, 5), "int32")
+    pages, lengths = te.placeholder((10, 2, 16, 32), "float16"), te.placeholder((2,), "int32")
+    d, r = te.reduce_axis((0, 32)), te.reduce_axis((0, 80))
+
+    def cached(side, b, j, column):
+        return pages[table[b, j // 16], side, j % 16, column]
+
+    dots = te.compute((2, 4, 80), lambda b, h, j: te.sum(q[b, h, d] * cached(0, b, j, d), d))
+    masked = te.compute(
+        dots.shape,
+        lambda b, h, j: tirx.Select(j < lengths[b], dots[b, h, j], tirx.min_value("float16")),
+    )
+    weights, zero = topi.nn.softmax(masked), tirx.const(0, "float16")
+
+    def mean(b, h, c):
+        return te.sum(
+            tirx.if_then_else(r < lengths[b], weights[b, h, r] * cached(1, b, r, c), zero), r
+        )
+
+    def edit(tensors):
+        tensors[2][:], tensors[3][:] = torch.arange(10).flip(0).view(2, 5), torch.tensor([80, 21])
+        tensors[1][3, :, 5:], tensors[1][:3] = torch.nan, torch.nan
+
+    func = te.create_prim_func([q, pages, table, lengths, te.compute(q.shape, mean)])
+    assert_means_the_same(func, device, edit=edit)
+
+
+@both_devices
+def test_one_head_with_int32_lengths_and_a_scale_at_run_time(device):
+    n, m = te.var("n"), te.var("m")
+    q, k, v = (te.placeholder((rows, 32), "float16") for rows in (n, m, m))
+    scale, d, r = te.placeholder((1,), "float16"), te.reduce_axis((0, 32)), te.reduce_axis((0, m))
+    dots = te.compute((n, m), lambda i, j: te.sum(q[i, d] * scale[0] * k[j, d], d))
+    fill = tirx.min_value("float16")
+    weights = topi.nn.softmax(
+        te.compute((n, m), lambda i, j: tirx.Select(j > i + m - n, fill, dots[i, j]))
+    )
+    out = te.compute(q.shape, lambda i, c: te.sum(weights[i, r] * v[r, c], r))
+    assert_means_the_same(te.create_prim_func([q, k, v, scale, out]), device, {"n": 90, "m": 70})
+
+
+@both_devices
+def test_through_the_pipeline_and_the_tuner(device):
+    written = SMALL.but(variant=VARIANTS["alibi"], work="float16", fill=-65504, group=2)
+    (operands, others), func = written.inputs(), written.func("int64").without_attr("global_symbol")
+
+    def body(*inputs):
+        callee = relax.BlockBuilder.current().add_func(func, "own")
+        return relax.op.negative(relax.call_tir(callee, inputs, inputs[0].ty))
+
+    mod = relax_module(body, *((t.shape, str(t.dtype)[6:]) for t in (*operands, *others)))
+    (task,) = tasks_of(parse_tunable(mod), H100)
+    assert "tirsched Flash" in tirsched.report(mod, H100) and task.candidates()
+    if device == "cuda":
+        out = relax_main(mod, device)(*(t.cuda() for t in (*operands, *others)))
+        written.assert_right(-out, operands, others)
+    else:
+        assert builds_for_a_gpu(mod)
 
 
 @T.prim_func(s_tir=True)

@@ -129,7 +129,7 @@ class Written:
         others = self.variant.tensors(self) + [torch.randn(self.heads) + 2] * self.sinks
         return [torch.randn(self.batch, *shape).to(dtype) for shape in shapes], others
 
-    def func(self):
+    def func(self, index=None):
         operands, others = self.inputs()
         batch, n, m = self.batch, self.q_len, self.kv_len
         if self.symbolic:
@@ -178,7 +178,7 @@ class Written:
                 self.out or self.dtype
             )
 
-        return te.create_prim_func([*tensors, *extra, te.compute(laid.shape, result, "out")])
+        return te.create_prim_func([*tensors, *extra, te.compute(laid.shape, result, "out")], index)
 
     def reference(self, operands, others, dtype):
         q, k, v = (t.to(dtype).transpose(1, 2) for t in operands)

@@ -12,7 +12,6 @@ from tirsched._relax.calls import described, emit, kernels_can_run
 from tirsched.tir_kernels._attention.meaning import POSITIONS
 from tirsched.tir_kernels._attention.operators import attention_operator
 from tirsched.tir_kernels._attention.spec import MAX_DIM
-from tirsched.tir_kernels._integers import round_up
 from tirsched.tir_kernels._options import HALF_DTYPES, one_of
 
 
@@ -79,16 +78,15 @@ def _has_kernel(q: Expr, k: Expr, v: Expr, bias: Expr | None, scale: float | Non
 
 
 def _by_kernel(builder: relax.BlockBuilder, *tensors: Expr, **options: Any) -> Expr:
-    """Zeros bring the heads to one size, a multiple of 8."""
+    """Zeros bring each head's size to a multiple of 8."""
     sizes, rank = [int(tensor.ty.shape[-1]) for tensor in tensors], tensors[0].ty.ndim
-    dim = round_up(max(sizes), 8)
     padded = [
-        tensor if size == dim else op.nn.pad(tensor, [0] * (2 * rank - 1) + [dim - size])
+        op.nn.pad(tensor, [0] * (2 * rank - 1) + [-size % 8]) if size % 8 else tensor
         for tensor, size in zip(tensors, sizes, strict=True)
     ]
     options["scale"] = options.get("scale") or sizes[0] ** -0.5
     (out,) = emit(builder, attention_operator, *padded, **options)
-    return out if sizes[2] == dim else op.strided_slice(out, [rank - 1], [0], [sizes[2]])
+    return op.strided_slice(out, [rank - 1], [0], [sizes[2]]) if sizes[2] % 8 else out
 
 
 def _by_products(

@@ -23,6 +23,7 @@ class Reduction(NamedTuple):
 
     kind: type  # tirx.Add or tirx.Max
     term: Expr
+    start: float | None
 
 
 class Reductions:
@@ -123,11 +124,13 @@ class Expansion:
         keys = self._function.keys
         extra = ex.static(ex.simplify(Axes(stage.reduce).size - keys))
         require(extra in (0, 1), "its softmax and its product with the values differ in length")
-        found = Reduction(parts_of(stage)[0], self._term(stage, values, KEY))
+        found = Reduction(
+            parts_of(stage)[0], self._term(stage, values, KEY), constant(unrounded(stage.init))
+        )
         equal = (
-            v
-            for v, (kind, term) in self.reductions.items()
-            if kind is found.kind and ex.same(term, found.term)
+            variable
+            for variable, (kind, term, start) in self.reductions.items()
+            if (kind, start) == (found.kind, found.start) and ex.same(term, found.term)
         )
         variable = next(equal, Var(stage.buffer.name, "float32"))
         self.reductions[variable] = found

@@ -110,7 +110,7 @@ def _described(
 
     def view(parts: list[Expr], columns: Expr, of_keys: bool) -> View:
         element = parts[0] if len(parts) == 1 else ex.cast(dtype, algebra.product(parts))
-        values = (roles.of_keys if of_keys else roles.of_queries) | {DEPTH: COLUMN, KEY: QUERY}
+        places = (roles.of_keys if of_keys else roles.of_queries) | {DEPTH: COLUMN, KEY: QUERY}
         rows, heads = (
             (function.keys, roles.key_heads.size)
             if of_keys
@@ -118,12 +118,17 @@ def _described(
         )
         shape = roles.batch.size, rows, heads, columns
         ranges = Ranges(tensors, dict(zip((BATCH, QUERY, HEAD, COLUMN), shape, strict=True)))
-        return View(ranges.tidy(ex.substitute(element, values)), shape, ranges)
+        return View(ranges.tidy(ex.substitute(element, places)), shape, ranges)
 
+    values = softmax.values
+    of_queries = roles.of_queries.keys() - roles.of_keys.keys()
+    if shields := [shield for shield in softmax.shields if not ex.used(shield, of_queries)]:
+        value = ex.cast(dtype, algebra.product(values))
+        values = [tirx.if_then_else(ex.all_of(shields), value, ex.cast(dtype, 0))]
     views = {
         "q": view(q, function.depth, of_keys=False),
         "k": view(k, function.depth, of_keys=True),
-        "v": view(softmax.values, roles.columns.size, of_keys=True),
+        "v": view(values, roles.columns.size, of_keys=True),
         "out": view([tirx.BufferLoad(axes.output, axes.index)], roles.columns.size, of_keys=False),
     }
     own = {

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
 from tirsched.schedules.analysis.attention import algebra
@@ -21,7 +21,7 @@ from tirsched.schedules.analysis.attention.algebra import (
     unrounded,
 )
 from tirsched.schedules.analysis.attention.expansion import OTHER_REDUCTIONS, Reduction
-from tirsched.schedules.analysis.attention.fills import without_fills
+from tirsched.schedules.analysis.attention.fills import HIGHEST_FILL, without_fills
 from tirsched.schedules.analysis.attention.guards import (
     NEGLIGIBLE,
     is_number_check,
@@ -31,6 +31,8 @@ from tirsched.schedules.analysis.attention.places import KEY, MEAN, PRODUCT, SEE
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.declined import Declined, require
 
+_UNDERFLOW = 110  # float32 has no exp of minus this
+_LOWEST_HALF = -65504.0  # a maximum that starts here or lower is below any fill of its own type
 _CHANGED = "its weights are changed after the softmax"
 _NOT_NORMALISED = "its weights are not divided by their own total"
 _NOT_EXPONENTIAL = "its weights are not the exponentials of their scores"
@@ -41,6 +43,7 @@ class Softmax(NamedTuple):
     gates: list[Expr]  # a key has no weight unless these hold
     sink: Expr | None
     values: list[Expr]  # the factors of a value
+    shields: list[Expr]  # gates that also keep a NaN among the values out
     result: Expr  # of `MEAN`
 
 
@@ -70,9 +73,10 @@ class _Reader:
     def __init__(self, reductions: dict[Var, Reduction], columns: Collection[Var]) -> None:
         self.reductions, self.columns = reductions, columns
         self.total: _Total | None = None
+        self.guarded = False  # the total is kept from being 0
         self.sums = {
             variable: self._weight(with_guards_read(term, reductions))
-            for variable, (kind, term) in reductions.items()
+            for variable, (kind, term, _) in reductions.items()
             if kind is tirx.Add
         }
 
@@ -106,7 +110,38 @@ class _Reader:
             "each column has weights of its own",
         )
         require(not ex.used([result, sink], [PRODUCT]), "its output reads the scores")
-        return Softmax(score, gates, sink, weight.values, result)
+        tests = ex.used(result, [SEES_A_KEY]) or "isnan" in map(
+            ex.function_name, ex.find(result, ir.Call)
+        )
+        if (
+            sink is None
+            and (tests or self.guarded or weight.guarded)
+            and self._fills_vanish(own, score)
+        ):
+            score, fills = without_fills(score)
+            gates = gates + [fill.seen for fill in fills]
+        branches = map(
+            ex.branch_parts, ex.find(self.reductions[summed].term, (tirx.Select, ir.Call))
+        )
+        around = [parts[0] for parts in branches if ex.used(parts, self.columns)]
+        tested = [c for one in around for c in (*ex.conjuncts(one), *ex.conjuncts(ex.negated(one)))]
+        shields = [gate for gate in weight.gates if _among([gate], tested)]
+        return Softmax(score, gates, sink, weight.values, shields, result)
+
+    def _fills_vanish(self, weight: _Weight, score: list[Term]) -> bool:
+        """Whether a row of finite fills sums to 0, as it does without its own maximum."""
+        values = [constant(fill.value) for fill in without_fills(score)[1] if not fill.is_infinite]
+        if not values:
+            return False
+        floor = self._floor_of_largest(weight)
+        if floor is not None and all(floor <= (_LOWEST_HALF if v is None else v) for v in values):
+            return False
+        lowest = -1e3 if not weight.shift else floor
+        vanish = lowest is not None and all(
+            v is not None and v < lowest - _UNDERFLOW for v in values
+        )
+        require(vanish, "it is unclear whether its guard applies to a row of finite fills")
+        return True
 
     def _weight(self, term: Expr) -> _Weight:
         weight, gates = _Weight(), list[Expr]()
@@ -199,14 +234,16 @@ class _Reader:
                 ex.simplify(ex.substitute(value.condition, {SEES_A_KEY: tirx.const(True, "bool")}))
             )
             require(seen is not None, _NOT_NORMALISED)
+            self.guarded = True
             return self._total(value.true_value if seen else value.false_value)
         require(isinstance(value, tirx.Add | tirx.Max), _NOT_NORMALISED)
         main, extra = (value.a, value.b) if ex.used(value.a, self.sums) else (value.b, value.a)
         total, number = self._total(main), constant(extra)
         weight = total.weight
-        if number is not None and 0 <= number <= (
-            NEGLIGIBLE if self._is_at_least_1(weight) else 1e-30
-        ):
+        floor = self._floor_of_largest(weight, total.sink)
+        is_at_least_1 = floor is not None and floor <= HIGHEST_FILL
+        if number is not None and 0 <= number <= (NEGLIGIBLE if is_at_least_1 else 1e-30):
+            self.guarded = True
             return total
         require(isinstance(value, tirx.Add) and total.sink is None, _NOT_NORMALISED)
         sink = _Weight()
@@ -219,18 +256,26 @@ class _Reader:
         require(are_equal(sink.shift, weight.shift) and not sink.gates, _NOT_NORMALISED)
         return _Total(weight, algebra.total(sink.score))
 
-    def _is_at_least_1(self, weight: _Weight) -> bool:
-        """Whether the shift is the row's largest score, so that one weight is 1."""
+    def _floor_of_largest(self, weight: _Weight, sink: Expr | None = None) -> float | None:
+        """A constant, if the shift is the larger of that and the row's largest score."""
         if len(weight.shift) != 1:
-            return False
-        ((gain, shift),) = weight.shift
-        largest = [self.reductions[one] for one in ex.used(shift, self.reductions)]
-        if len(largest) != 1 or largest[0].kind is not tirx.Max:
-            return False
-        scores = terms(unrounded(largest[0].term), -gain), weight.score
-        (theirs, a), (ours, b) = map(without_fills, scores)
+            return None
+        ((gain, shift),), floors = weight.shift, []
+        if isinstance(shift, tirx.Select) and ex.used(shift.condition, [SEES_A_KEY]):
+            shift = shift.true_value if shift.condition.same_as(SEES_A_KEY) else shift.false_value
+        if isinstance(shift, tirx.Max):
+            shift, other = (shift.a, shift.b) if shift.a in self.reductions else (shift.b, shift.a)
+            floors += [] if sink is not None and ex.same(other, sink) else [constant(other)]
+        largest = self.reductions.get(shift)
+        if largest is None or largest.kind is not tirx.Max or None in [*floors, largest.start]:
+            return None
+        (theirs, a), (ours, b) = map(
+            without_fills, (terms(unrounded(largest.term), -gain), weight.score)
+        )
         masks = [[c for fill in fills for c in ex.conjuncts(fill.seen)] for fills in (a, b)]
-        return are_equal(theirs, ours) and _among(masks[1] + weight.gates, masks[0])
+        if not are_equal(theirs, ours) or not _among(masks[1] + weight.gates, masks[0]):
+            return None
+        return -gain * max(floor for floor in (*floors, largest.start) if floor is not None)
 
 
 def _among(conditions: list[Expr], known: list[Expr]) -> bool:
