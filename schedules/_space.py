@@ -4,7 +4,10 @@ A candidate's trace is one annotation that holds its choices by value, and `lowe
 The rules rebuild a function before they schedule it, which a trace of primitives cannot express.
 """
 
+import itertools
+import random
 from collections.abc import Mapping
+from contextlib import suppress
 
 import tvm
 from tvm import s_tir, tirx
@@ -13,8 +16,11 @@ from tvm.s_tir import dlight
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from tirsched.schedules._families import rules_with
+from tirsched.schedules._families import all_rules, rules_with, tf32_rules
+from tirsched.schedules.analysis.contraction.prepare import prepared
+from tirsched.schedules.contraction.rule import Contraction
 from tirsched.schedules.core.choice import pinned
+from tirsched.schedules.core.declined import Declined
 from tirsched.schedules.core.log_format import encode, write_choices
 from tirsched.schedules.core.log_migration import read_choices
 from tirsched.schedules.core.rule import choose
@@ -23,6 +29,7 @@ from tirsched.schedules.core.stock import Stock
 CHOICES = "tirsched.choices"
 # Unlowered, the function would build silently as CPU loops. This makes LLVM stop on the message.
 _GUARD = ("pragma_import_llvm", "this function needs the pass tirsched.schedules.lower(target)")
+_MOST_TILINGS = 8  # each is a family of schedules
 _SCHEDULED = "tirx.is_scheduled"
 
 
@@ -45,7 +52,7 @@ def lowered(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     for key in (CHOICES, _GUARD[0]):
         sch.unannotate(sch.get_sblock("root"), key)
     with target:
-        return dlight.ApplyDefaultSchedule(*rules_with(pinned(choices)), Stock())(sch.mod)["main"]
+        return dlight.ApplyDefaultSchedule(*all_rules(pinned(choices)), Stock())(sch.mod)["main"]
 
 
 def lower(target: Target | str) -> tvm.transform.Pass:
@@ -57,26 +64,69 @@ def lower(target: Target | str) -> tvm.transform.Pass:
     return tirx.transform.prim_func_pass(apply, opt_level=0, name="tirsched.lower")
 
 
-def space(target: Target | str, *, candidates: int = 32) -> ms.SpaceGenerator:
+def space(target: Target | str, *, candidates: int = 32, tf32: bool = False) -> ms.SpaceGenerator:
     """The best `candidates` configurations of each function, for `tune_tir` or `tune_relax`.
 
-    A function that the rules decline has one candidate: stock Dlight's schedule.
+    A contraction that needs no preparation gets real traces, whose choices a search can vary. Any
+    other function that the template rules decline has one candidate: the pipeline's schedule.
     """
     if not isinstance(candidates, int) or candidates < 1:
         raise ValueError(f"candidates must be an integer of at least 1, got {candidates!r}")
-    resolved = Target(target)
+    resolved, first = Target(target), tf32_rules(tf32)
 
-    def generate(sch: s_tir.Schedule) -> list[s_tir.Schedule]:
+    def by_primitives(func: tirx.PrimFunc, rules: list[Contraction]) -> list[s_tir.Schedule]:
+        for rule in rules:
+            with suppress(Declined):
+                if prepared(func).same_as(func):
+                    return list(
+                        itertools.islice(
+                            rule.schedules(func, resolved), min(candidates, _MOST_TILINGS)
+                        )
+                    )
+        return []
+
+    def by_templates(sch: s_tir.Schedule) -> list[s_tir.Schedule]:
         cases = [c.branch.case for c in choose(rules_with(), sch.mod["main"], resolved)]
         return [
             with_choices(sch.mod, {encode(case.problem): encode(config)})
             for case in cases
             for config in case.candidates()[:candidates]
-        ] or [with_choices(sch.mod, {})]
+        ]
+
+    def generate(sch: s_tir.Schedule) -> list[s_tir.Schedule]:
+        func = sch.mod["main"]
+        found = (
+            by_primitives(func, first) or by_templates(sch) or by_primitives(func, [Contraction()])
+        )
+        return found or [with_choices(sch.mod, {})]
 
     return ms.space_generator.ScheduleFn(
-        generate, sch_rules=[], postprocs=[_Lower(resolved)], mutator_probs={}
+        generate, sch_rules=[], postprocs=[_Lower(resolved)], mutator_probs={_Resample(): 1.0}
     )
+
+
+@derived_object
+class _Resample(ms.mutator.PyMutator):
+    """Draws one choice afresh. TVM's own mutators know only the choices of its own rules."""
+
+    def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
+        self.draws = random.Random(int(context.rand_state))
+
+    def apply(self, trace: s_tir.schedule.Trace, _: object = None) -> s_tir.schedule.Trace | None:
+        others = [
+            (instruction, decision)
+            for instruction, taken in trace.decisions.items()
+            for decision in range(len(instruction.attrs[0]))
+            if decision != int(taken)
+        ]
+        return (
+            trace.with_decision(*self.draws.choice(others), remove_postproc=True)
+            if others
+            else None
+        )
+
+    def clone(self) -> "_Resample":
+        return _Resample()
 
 
 @derived_object
@@ -90,8 +140,11 @@ class _Lower(ms.postproc.PyPostproc):
         pass
 
     def apply(self, sch: s_tir.Schedule) -> bool:
-        root = sch.get_sref(sch.get_sblock("root"))
-        sch.state.replace(root, lowered(sch.mod["main"], self.target).body.block)
+        func = sch.mod["main"]
+        if CHOICES in func.body.block.annotations:
+            sch.state.replace(
+                sch.state.get_sref(func.body.block), lowered(func, self.target).body.block
+            )
         return True
 
     def clone(self) -> "_Lower":

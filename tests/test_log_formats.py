@@ -92,7 +92,9 @@ def test_a_record_of_a_newer_format_is_named():
 def logged_types():
     for module in pkgutil.walk_packages(schedules.__path__, "tirsched.schedules."):
         for value in vars(importlib.import_module(module.name)).values():
-            if getattr(value, "__module__", "") == module.name and hasattr(value, "kind"):
+            if getattr(value, "__module__", "") == module.name and isinstance(
+                getattr(value, "kind", None), str
+            ):
                 yield value
 
 

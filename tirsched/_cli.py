@@ -14,9 +14,11 @@ from tirsched._logs.folder import read_manifest, shipped_folders
 from tirsched._logs.reader import lookup_in, read_records
 from tirsched._measure import require_torch
 from tirsched._plan import Plan, cuda_source, plan
+from tirsched._report import kernels_of
 from tirsched._results import read_rows, update_row
 from tirsched._targets import NAMED, present_arch, present_gpu, require_gpu, target_for
 from tirsched._toolchain import compile_source, cuda_version, require_host_compiler, use_pip_cuda
+from tirsched._trace_script import trace_script
 from tirsched._tuning.remote import tracker_address
 from tirsched._tuning.runner import LocalGpu, this_machine
 from tirsched._tuning.server import serve
@@ -85,7 +87,9 @@ def _parser() -> argparse.ArgumentParser:
     lend.add_argument("--port", type=int, default=9091, help="the first to try (default: 9091)")
     for command in (show, build, bench):
         command.add_argument("--logs", metavar="DIR", help="logs to prefer to the shipped ones")
-    show.add_argument("--stage", choices=("tir", "scheduled", "cuda"), help="also print this")
+    show.add_argument(
+        "--stage", choices=("tir", "trace", "scheduled", "cuda"), help="also print this"
+    )
     build.add_argument("-o", "--output", metavar="FILE", type=Path, required=True)
     tune.add_argument("--logs", metavar="DIR", required=True, help="created if it is missing")
     tune.add_argument("--trials", type=int, default=32, help="for each workload (default: 32)")
@@ -125,12 +129,18 @@ def _plan(arguments: argparse.Namespace) -> Plan:
 
 def _show(arguments: argparse.Namespace) -> None:
     if is_model(arguments.workload):
-        if arguments.stage:
-            raise ValueError("--stage must be left out with a module")
+        if arguments.stage not in (None, "trace"):
+            raise ValueError("--stage must be left out with a module, or be trace")
         model = parse_model(arguments.workload)
         target = _target(arguments.target, model.form)
-        print(tirsched.report(model.module, target, logs=arguments.logs))
-        return
+        if arguments.stage:
+            return print(trace_script({**kernels_of(model.module, target)}, target))
+        return print(tirsched.report(model.module, target, logs=arguments.logs))
+    if arguments.stage == "trace":
+        workload = parse_workload(arguments.workload)
+        return print(
+            trace_script({workload.kernel: workload}, _target(arguments.target, workload.form))
+        )
     chosen = _plan(arguments)
     # With a stage, standard output holds that text alone.
     print(chosen.explain(), file=sys.stderr if arguments.stage else sys.stdout)

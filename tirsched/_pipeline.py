@@ -16,8 +16,9 @@ from tirsched._relax.passes import rewrite_kernels
 from tirsched._relax.precision import legalize_in_float32, widen_running_sums
 from tirsched._relax.transposes import fuse_transposed_weights
 from tirsched._toolchain import use_pip_cuda
-from tirsched.schedules._families import rules_with
+from tirsched.schedules._families import rules_with, tf32_rules
 from tirsched.schedules._space import lower
+from tirsched.schedules.contraction.rule import Contraction
 from tirsched.schedules.core.accuracy import accurate_kernels, accurate_on_cpu, kernels_in
 from tirsched.schedules.core.expr import find
 from tirsched.schedules.core.rule import CHOSEN, TemplateRule
@@ -27,13 +28,16 @@ from tirsched.schedules.core.sums import with_float32_sums
 _BACKENDS = {"cuda": cuda, "llvm": cpu}
 
 
-def pipeline(target: Target | str, *, logs: PathLike | None = None) -> tvm.transform.Pass:
+def pipeline(
+    target: Target | str, *, logs: PathLike | None = None, tf32: bool = False
+) -> tvm.transform.Pass:
     """The `relax_pipeline` for `tvm.compile`.
 
     Each function gets a configuration from `logs`, the shipped logs or a rule's default, in that
     order; what the rules decline goes to stock Dlight. On `llvm` the kernels stay unscheduled.
+    `tf32` lets float32 products use tensor cores.
     """
-    resolved, lookup = Target(target), lookup_in(logs)
+    resolved, lookup, first = Target(target), lookup_in(logs), tf32_rules(tf32)
     passes, backend = [into_kernels(resolved)], _BACKENDS[resolved.kind.name]
     if backend is cpu:
         passes += [
@@ -44,13 +48,14 @@ def pipeline(target: Target | str, *, logs: PathLike | None = None) -> tvm.trans
     if backend is cuda:  # last, when each function has its final symbol
         use_pip_cuda()
         passes += [rewrite_kernels(_accurate_unless_ours, "tirsched.accurate"), lower(resolved)]
+        passes += [dlight.ApplyDefaultSchedule(rule) for rule in first]
         passes.append(_schedule_and_build(resolved, rules_with(lookup)))
     return _under(resolved, passes, "tirsched.pipeline")
 
 
 def _schedule_and_build(target: Target, rules: list[TemplateRule]) -> tvm.transform.Pass:
     def schedule(mod: tvm.IRModule) -> tvm.IRModule:
-        mod = dlight.ApplyDefaultSchedule(*rules, Stock())(mod)
+        mod = dlight.ApplyDefaultSchedule(*rules, Contraction(), Stock())(mod)
         _require_kernels(mod)
         return defer_to_stock_attention()(mod)
 

@@ -83,15 +83,17 @@ class Scores:
                     for at, word in enumerate(reader.read(step)[0], 4 * step):
                         update_pair(2 * band + at % 2, at // 2 * 2, word)
         else:
+            scheduler, columns = self.scheduler, self.matrix.source.shape[-1]
+            others = [
+                c for c in scheduler.variant.ranges.doubts(self.matrix) if not ex.used(c, [KEY])
+            ]
             for line, row in enumerate(one.row for one in fragment.lines):
-                load = placed(
-                    self.matrix, self.tile.sequence, *self.scheduler.nearest(self.tile, row)
-                )
-                inside = ex.all_of(self.scheduler.variant.ranges.doubts(self.matrix))
-                inside = self.scheduler.at_row(inside, self.tile, row)
+                load = placed(self.matrix, self.tile.sequence, *scheduler.nearest(self.tile, row))
+                exists = scheduler.at_row(ex.all_of(others), self.tile, row) if others else True
+                room = kept(code.select(exists, ex.i32(columns) - origin, 0))
                 for at, step in list(enumerate(fragment.column_steps))[::2]:
                     word = code.registers("pair", 1, fill=0)
-                    with code.when(ex.substitute(inside, {KEY: ex.i64(origin + step)})):
+                    with code.when(room > step):
                         memory.load_global(word, ex.substitute(load, {KEY: ex.i64(origin) + step}))
                     update_pair(line, at, word[0])
 

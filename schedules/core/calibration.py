@@ -5,6 +5,7 @@ is that of one SM.
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 
 def overlapped(*limits: float, power: int) -> float:
@@ -186,4 +187,22 @@ class Scan:
     step_row_registers: int = 10
 
 
+@dataclass(frozen=True)
+class Contraction:
+    """Estimates from counts of instructions, which no measurement has been fitted to."""
+
+    # To bring 128 bytes of an operand into shared memory, by how it is read:
+    row_cycles: ClassVar[dict[str, float]] = {"copy": 0.6, "vector": 1.5, "gather": 5}
+    step_cycles: int = 250  # a step's two barriers, and the draining of its products
+    two_stage_cycles: int = 100  # more, as a load has only one step to arrive
+    cta_cycles: int = 2500
+    stored_per_cycle: int = 16
+    gather_words: int = 3  # registers for each word that is gathered, with its addresses
+    spare_registers: tuple[int, int] = 36, 80  # with wgmma, and with mma.sync's operands
+    stock_flops_per_us: float = 5e6  # what stock Dlight reaches without tensor cores
+    least_us: float = 20  # below this, stock's long sums in single threads are no quicker
+    least_reuse: int = 8  # rows, columns and depth, below which most of a tile is padding
+
+
+CONTRACTION = Contraction()
 CHIP, GEMV, GEMM, ATTENTION, SCAN = Chip(), Gemv(), Gemm(), Attention(), Scan()

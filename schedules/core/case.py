@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from tvm import tirx
+from tvm import s_tir, tirx
 
 from tirsched.schedules.core import log_format
 from tirsched.schedules.core.hardware import Gpu
@@ -41,6 +41,10 @@ class Case(ABC, Generic[ConfigT]):
     def similar_problems(self) -> list[Any]:
         """Those whose records serve this case, as nearly as is legal, if it has none of its own."""
         return []
+
+    def traced(self, config: ConfigT) -> tuple[tirx.PrimFunc, s_tir.Schedule] | None:
+        """If primitives make this kernel: the function that they start from, and their schedule."""
+        return None
 
     def checks(self, config: ConfigT) -> list[tirx.Stmt]:
         """What the host verifies before it launches this kernel."""

@@ -94,7 +94,8 @@ def each(count: int) -> Iterator[Expr]:
 
 def nth(run: Sequence[ir.TensorLoad], index: Value) -> ir.TensorLoad:
     """`run[index]`, for neighbours from one call of `registers`."""
-    return tirx.BufferLoad(run[0].source, [run[0].indices[0] + index])
+    *outer, first = run[0].indices
+    return tirx.BufferLoad(run[0].source, [*outer, first + index])
 
 
 def copy_registers(targets: Sequence[ir.TensorLoad], sources: Sequence[ir.TensorLoad]) -> None:

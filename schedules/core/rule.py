@@ -36,7 +36,8 @@ _DEPENDENT_LAUNCH = {"tirx.kernel_launch_params": ["tirx.use_programtic_dependen
 class TemplateRule(dlight.ScheduleRule):
     """Reads a function's meaning, and emits a kernel for it in place of its body.
 
-    No schedule primitive leads from one to the other, so the schedule's trace is empty.
+    No schedule primitive leads from one to the other, so the schedule's trace is empty, unless
+    primitives make the function's only kernel.
     """
 
     # Kernels of `tir_kernels` that only this rule can put on a GPU: their loops have no blocks.
@@ -57,13 +58,24 @@ class TemplateRule(dlight.ScheduleRule):
         choices = without_spare_kernels(choose([self], func, target, reasons))
         if not choices and target.kind.name == "cuda" and label_of(func) in self.only_rule_for:
             raise Unsupported(f"{label_of(func)} gets no GPU kernel: {'; '.join(reasons)}")
-        with _sparing_the_model(self, func):
-            return s_tir.Schedule(realise(func, choices)) if choices else None
+        with sparing_the_model(self, func):
+            return _schedule_of(realise(func, choices), choices) if choices else None
         return None
 
 
+def _schedule_of(scheduled: tirx.PrimFunc, choices: Sequence[Choice]) -> s_tir.Schedule:
+    traced = choices[0].branch.case.traced(choices[0].config) if len(choices) == 1 else None
+    if traced is None:
+        return s_tir.Schedule(scheduled)
+    # The trace leads to the kernel. No primitive adds the host's checks, or the early launch.
+    sch = traced[1]
+    sch.state.replace(sch.state.get_sref(sch.mod["main"].body.block), scheduled.body.block)
+    sch.mod["main"] = scheduled
+    return sch
+
+
 @contextmanager
-def _sparing_the_model(rule: TemplateRule, func: tirx.PrimFunc) -> Iterator[None]:
+def sparing_the_model(rule: dlight.ScheduleRule, func: tirx.PrimFunc) -> Iterator[None]:
     """A fault of ours costs a user's function its speed, and not the whole build."""
     try:
         yield
@@ -86,7 +98,7 @@ def choose(
         reasons.append("the rules need a PrimFunc, and sm_80 or newer")
         return []
     for rule in rules:
-        with _sparing_the_model(rule, func):
+        with sparing_the_model(rule, func):
             try:
                 branches = rule._match(func, gpu)
                 return [stored_choice(b, rule._lookup) or default_choice(b) for b in branches]
@@ -98,7 +110,7 @@ def choose(
 def stored_choices(rules: Sequence[TemplateRule], func: tirx.PrimFunc, gpu: Gpu) -> list[object]:
     """What logs decide of each of `func`'s kernels; empty if no rule matches. It ranks nothing."""
     for rule in rules:
-        with _sparing_the_model(rule, func), suppress(Declined):
+        with sparing_the_model(rule, func), suppress(Declined):
             found = (stored_choice(branch, rule._lookup) for branch in rule._match(func, gpu))
             return [choice and (encode(choice.config), choice.source) for choice in found]
     return []

@@ -7,6 +7,7 @@ from tirsched.schedules.analysis.product.grouped import match_grouped
 from tirsched.schedules.analysis.product.match import match_product
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.case import Branch
+from tirsched.schedules.core.choice import stored_choice
 from tirsched.schedules.core.declined import Declined, Unsupported
 from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.core.labels import is_made_by
@@ -49,7 +50,10 @@ class Products(TemplateRule):
                 raise Declined(obstacle)
             *few, last = _by_gemv(product, gpu)  # the last takes any number, eight at a time
             return [*few, last._replace(condition=product.given(True))]
-        return ([] if rows else _by_gemv(product, gpu)) + _by_gemm(gemm, gpu)
+        branches = _by_gemm(gemm, gpu)
+        if gemm.suits_contraction_rule and not stored_choice(branches[0], self._lookup):
+            raise Declined("its left operand is transposed")
+        return ([] if rows else _by_gemv(product, gpu)) + branches
 
 
 def _by_gemv(product: Product, gpu: Gpu) -> list[Branch]:

@@ -13,7 +13,9 @@ from tirsched.schedules.tiles import halves
 from tirsched.schedules.tiles.shuffles import across_lanes
 
 BAND, BLOCK = 16, 8  # one instruction's rows and columns
-_PIN = '__device__ __forceinline__ void pin(float& r) { asm volatile("" : "+f"(r) :: "memory"); }\n'
+_PIN = """__device__ __forceinline__ void pin(float& r) { asm volatile("" : "+f"(r) :: "memory"); }
+__device__ __forceinline__ void pin(unsigned& r) { asm volatile("" : "+r"(r) :: "memory"); }
+"""
 
 Operand = list[list[list[Expr]]]  # [band][16 of depth] to four registers of 16-bit pairs
 

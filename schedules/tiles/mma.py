@@ -9,16 +9,17 @@ from tirsched.schedules.core.code import Value
 from tirsched.schedules.core.expr import u32
 from tirsched.schedules.tiles import memory
 from tirsched.schedules.tiles.fragment import BAND, Fragment
-from tirsched.schedules.tiles.halves import PTX_TYPE
 from tirsched.schedules.tiles.shared import SharedTile
+from tirsched.schedules.tiles.tensor_cores import OPERAND_TYPES, instruction_depth
 
 Slice = list[list[Expr]]  # 16 of depth: four registers for every 16 rows or columns
 
 
 def mma(dtype: str, c: Sequence[Expr], a: Sequence[Expr], b: Sequence[Expr]) -> None:
-    """`c[16,8] += a[16,16] b[8,16]^T`, from four, four and two registers of each lane."""
-    kind = PTX_TYPE[dtype]
-    code.ptx(f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32", *c, *a, *b, *c)
+    """`c[16,8] += a b^T` over 32 bytes of depth, from four, four and two registers of each lane."""
+    kinds = OPERAND_TYPES[dtype].suffix
+    name = f"mma.sync.aligned.m16n8k{instruction_depth(dtype)}.row.col.{kinds}.{kinds[:3]}"
+    code.ptx(name, *c, *a, *b, *c)
 
 
 def multiply(dtype: str, c: Fragment, a: Slice, b: Slice) -> None:

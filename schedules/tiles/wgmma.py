@@ -10,6 +10,7 @@ from tirsched.schedules.core.expr import i32, u32
 from tirsched.schedules.tiles.fragment import Fragment, Operand
 from tirsched.schedules.tiles.halves import PTX_TYPE
 from tirsched.schedules.tiles.shared import ITEM, SharedTile
+from tirsched.schedules.tiles.tensor_cores import OPERAND_TYPES, instruction_depth
 
 WARPGROUP = 128
 ROWS = 64  # of one instruction; each of the four warps holds 16
@@ -30,17 +31,18 @@ def multiply(
     b_transposed: bool = False,
     accumulate: Value = True,
     depths: tuple[int, int] | None = None,
+    a_transposed: bool = False,
 ) -> None:
     """Starts `c (+)= a b^T`, or `a b` if `b_transposed`, as one group for `wait` to count.
 
-    `depths` gives the first and the count of those of `b` that a register operand holds. fp8
-    operands count two values as one item, which makes their layouts those of 16-bit ones.
+    `depths` gives the first and the count of those of `b` that a register operand holds. Tiles
+    and depths count 16-bit items, whatever `dtype` is. Only 16-bit operands can be transposed.
     """
     first, depth = depths or (0, b.rows if b_transposed else b.columns)
-    kind, halves = PTX_TYPE.get(dtype, "e4m3"), dtype in PTX_TYPE
-    name = f"wgmma.mma_async.sync.aligned.m64n{c.columns}k{16 if halves else 32}.f32.{kind}.{kind}"
+    name = f"wgmma.mma_async.sync.aligned.m64n{c.columns}k{instruction_depth(dtype)}"
+    halves, signs = dtype in PTX_TYPE, [1, 1] * (dtype != "int8")
     right = _Descriptors(b, b_transposed)
-    left = _Descriptors(a, False) if isinstance(a, SharedTile) else a
+    left = _Descriptors(a, a_transposed) if isinstance(a, SharedTile) else a
     code.ptx("wgmma.fence.sync.aligned")
     # Only a Python loop can pick among an operand's registers.
     for step in (code.each if isinstance(a, SharedTile) else range)(depth // 16):
@@ -48,10 +50,16 @@ def multiply(
         place = first // 16 + step
         for index, band in enumerate(c.bands):
             if isinstance(left, _Descriptors):
-                operands = [left.at(step, index * ROWS), right.at(place), keep, 1, 1, *[0] * halves]
+                operands = [left.at(step, index * ROWS), right.at(place), keep, *signs]
+                operands += [int(a_transposed)] * halves
             else:
-                operands = [*left[index][step], right.at(place), keep, 1, 1]
-            code.ptx(name, *band, *operands, *[int(b_transposed)] * halves)
+                operands = [*left[index][step], right.at(place), keep, *signs]
+            code.ptx(
+                f"{name}.{OPERAND_TYPES[dtype].suffix}",
+                *band,
+                *operands,
+                *[int(b_transposed)] * halves,
+            )
     code.ptx("wgmma.commit_group.sync.aligned")
 
 

@@ -12,6 +12,7 @@ from tvm import tirx
 
 from emulator.interpreter import Compiler
 from emulator.machine import Memory, Warp
+from tirsched.schedules.core.targets import gpu_for
 
 
 def emulated(func, target):
@@ -24,12 +25,14 @@ def emulated(func, target):
             if info.name.endswith("SplitHostDevice"):
                 lowered.extend(mod.functions.values())
 
-    with target, tvm.transform.PassContext(instruments=[Capture()]):
+    # Vectors become loops, which load and store the same elements.
+    config = {"tirx.disable_vectorize": True}
+    with target, tvm.transform.PassContext(config=config, instruments=[Capture()]):
         host_code = tvm.compile(func, target).mod.inspect_source("ll")
     # That memory is the GPU's: the host cannot read it, and a CUDA graph may outlive it.
     assert "TVMBackendAllocWorkspace" not in host_code
     (main,) = lowered
-    body = Compiler().statement(main.body)
+    body = Compiler(gpu_for(target).shared_per_cta).statement(main.body)
 
     def call(*tensors):
         host = Warp(None, 0, {})

@@ -6,6 +6,7 @@ A statement's closure returns `None`, or a generator if it may have to wait.
 import operator
 
 import numpy as np
+import pytest
 import tvm
 
 from emulator import functions, ptx
@@ -60,8 +61,8 @@ def _masked(warp, mask, work):
 
 
 class Compiler:
-    def __init__(self):
-        self.launch = {}
+    def __init__(self, most_shared):
+        self.launch, self.most_shared = {}, most_shared
 
     def expression(self, node):
         kind = type(node).__name__
@@ -127,6 +128,16 @@ class Compiler:
             return lambda warp: Pointer(
                 warp.values[key], each_lane(index(warp)).astype(np.int64) * size
             )
+        if name == "tvm_access_ptr":
+            kind, data, offset = node.args[:3]
+            memory, first, size = (
+                self.expression(data),
+                self.expression(offset),
+                _dtype(kind).itemsize,
+            )
+            return lambda warp: Pointer(
+                memory(warp), each_lane(first(warp)).astype(np.int64) * size
+            )
         if name in ("func_call", "call_pure_extern", "call_extern"):
             return self._by_name(node)
         if name == "tvm_stack_alloca":
@@ -165,6 +176,8 @@ class Compiler:
         arguments = [self.expression(a) for a in node.args if not isinstance(a, tvm.ir.StringImm)]
         if name in ("release_shared", "pin"):
             return lambda warp: None
+        if name == "misaligned_tile":
+            return lambda warp: pytest.fail("a shared tile is misaligned")
         if name == "labs":  # only ever for a tensor's address
             return lambda warp: np.int64(arguments[0](warp).data.ctypes.data)
         if name == "llabs":  # only ever of a variable on the host
@@ -260,6 +273,7 @@ class Compiler:
                 warp.values[key] = Memory(np.full(size * dtype.itemsize, POISON, np.uint8))
                 return
             if key not in warp.cta.allocations:
+                assert size * dtype.itemsize <= self.most_shared, "too much shared memory"
                 warp.cta.allocations[key] = Memory(np.full(size * dtype.itemsize, POISON, np.uint8))
             warp.values[key] = warp.cta.arena = warp.cta.allocations[key]
 
@@ -319,6 +333,17 @@ class Compiler:
     def _AttrStmt(self, node):
         if node.attr_key == "tirx.dyn_smem_bytes":
             self.launch["arena"] = int(node.value)
+        if node.attr_key == "async_commit_queue_scope":
+            copies = self.statement(node.body)
+
+            def commit(warp):
+                yield from copies(warp) or ()
+                warp.commit("copy")
+
+            return commit
+        if node.attr_key == "async_wait_queue_scope":
+            pending, rest = self.expression(node.body.value), self.statement(node.body.body)
+            return lambda warp: warp.drain("copy", int(pending(warp))) or rest(warp)
         if node.attr_key != "thread_extent":
             return self.statement(node.body)
         outermost, tag = not self.launch, node.node.thread_tag
@@ -342,17 +367,19 @@ class Compiler:
 
             def start(cta, index, block):
                 warp = Warp(cta, index, host.values)
-                warp.values |= {"blockIdx.x": block, "threadIdx.x": warp.threads}
+                warp.values |= {"blockIdx.x": block, "threadIdx.x": warp.threads % x}
+                warp.values |= {
+                    "threadIdx.y": warp.threads // x % y,
+                    "threadIdx.z": warp.threads // (x * y),
+                }
                 yield from bind(warp) or ()
                 assert not any(map(any, warp.groups.values())), (
                     "asynchronous work was never awaited"
                 )
                 cta.running -= 1
 
-            sizes = [
-                extents.get(t, lambda _: 1)(host)
-                for t in ("blockIdx.x", "clusterCtaIdx.x", "threadIdx.x")
-            ]
-            run_grid(*map(int, sizes), start)
+            tags = "blockIdx.x", "clusterCtaIdx.x", "threadIdx.x", "threadIdx.y", "threadIdx.z"
+            ctas, cluster, x, y, z = (int(extents.get(t, lambda _: 1)(host)) for t in tags)
+            run_grid(ctas, cluster, x * y * z, start)
 
         return launch

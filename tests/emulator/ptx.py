@@ -19,6 +19,7 @@ _NO_EFFECT = (
     "bar_warp_sync",
 )
 _HALF = {"f16": "float16", "bf16": "bfloat16"}
+_OTHER_OPERANDS = {"e4m3": "float8_e4m3fn", "tf32": "float32", "s8": "int8"}
 _ROW, _COLUMN = LANES // 4, LANES % 4 * 2
 
 
@@ -93,14 +94,20 @@ class Instruction:
 
     @property
     def half(self):
-        if "e4m3" in self.words:
-            return "float8_e4m3fn"
+        for word, dtype in _OTHER_OPERANDS.items():
+            if word in self.words:
+                return dtype
         return next(
             _HALF[w.removesuffix("x2")] for w in self.words if w.removesuffix("x2") in _HALF
         )
 
     def pairs(self, index):
-        return self.get(index).copy().view(self.half).reshape(32, -1).astype(np.float64)
+        return self._numbers(self.get(index).copy()).reshape(32, -1)
+
+    def _numbers(self, bits):
+        if "tf32" in self.words:
+            bits = bits.view(np.uint32) & np.uint32(0xFFFFE000)
+        return bits.view(self.half).astype(np.float64)
 
     def put_pairs(self, index, values):
         self.put(index, np.ascontiguousarray(values.astype(self.half)).view(np.uint32)[:, 0])
@@ -323,11 +330,12 @@ class Instruction:
         index = np.arange(len(places))[:, None]
         terms = product[_ROW + index // 2 % 2 * 8, _COLUMN + index // 4 * 8 + index % 2]
         for place, term in zip(places, terms, strict=True):
+            place = place.view(np.int32) if "s32" in self.words else place
             place[:] = place + term if keep else term
 
     def mma(self):
         self.whole_warp()
-        right = np.hstack([self.pairs(index).reshape(8, 8) for index in (8, 9)])
+        right = np.hstack([self.pairs(index).reshape(8, -1) for index in (8, 9)])
         places = [operand.place(self.warp) for operand in self.operands[:4]]
         self._accumulate(places, self._left_from_registers(4) @ right.T)
 
@@ -343,7 +351,7 @@ class Instruction:
             offsets = row // 8 * stride + row % 8 * swizzle + k * 2
         offsets = _swizzled(start + offsets, swizzle) - SHARED_START
         items = self.cta.arena.read(offsets, np.uint16)[..., 0]
-        return np.ascontiguousarray(items).view(self.half).astype(np.float64)
+        return self._numbers(np.ascontiguousarray(items))
 
     def _wgmma(self, left, right_at, transposed):
         self.whole_warp()
@@ -371,7 +379,11 @@ class Instruction:
         left = self._left_from_registers(-8)
         self._wgmma(lambda: left, -4, False)
 
-    wgmma_bf16_ss, wgmma_bf16_rs = wgmma_f16_ss, wgmma_f16_rs
+    def wgmma_int_ss(self):
+        rows = self.warp.threads[0] // 32 % 4 * 16 + np.arange(16)
+        self._wgmma(partial(self._described, self.one(-3), rows, False), -2, False)
+
+    wgmma_bf16_ss, wgmma_bf16_rs, wgmma_tf32_ss = wgmma_f16_ss, wgmma_f16_rs, wgmma_fp8_ss
 
     def wgmma_commit_group(self):
         self.warp.commit("wgmma")

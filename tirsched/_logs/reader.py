@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -49,7 +50,7 @@ def read_records(folder: Path) -> list[Record]:
 def _parse(line: bytes, number: int) -> Iterator[Record]:
     _, ((instructions, _), times, target, _) = json.loads(line)
     ours = [inputs[1] for _, inputs, attributes, _ in instructions if attributes == [CHOICES]]
-    if not ours and b"tirsched" in line.lower():  # a stock rule's record is no damage
+    if not ours and re.search(rb"tirsched(?!_)", line.lower()):  # a real trace is no damage
         raise ValueError(f"it has no {CHOICES}")
     for choices in ours:
         seconds = sum(times) / len(times) if times else FAILED_SECONDS

@@ -6,7 +6,6 @@ from tvm import s_tir, tirx
 from tvm.tirx import Buffer, Expr
 
 from tirsched.schedules.analysis.attention import algebra
-from tirsched.schedules.analysis.attention.axes import SplitAxes
 from tirsched.schedules.analysis.attention.description import Description
 from tirsched.schedules.analysis.attention.expansion import (
     DEPTH,
@@ -26,8 +25,10 @@ from tirsched.schedules.analysis.attention.places import (
     QUERY,
     Ranges,
 )
+from tirsched.schedules.analysis.attention.roles import roles_of
 from tirsched.schedules.analysis.attention.softmax import Softmax, read_softmax
 from tirsched.schedules.analysis.attention.views import PIECE, View, ViewedOperands
+from tirsched.schedules.analysis.split_axes import SplitAxes
 from tirsched.schedules.analysis.stages import Stage, read_stages, require_plain_reads
 from tirsched.schedules.core import blocks
 from tirsched.schedules.core import expr as ex
@@ -48,7 +49,7 @@ def match_attention(func: tirx.PrimFunc) -> Description:
         raise Declined
     function = Reductions(read_stages(func))
     output, tensors = _only_output(func, function), [p for p in func.params if hasattr(p, "shape")]
-    axes = SplitAxes(output.buffer)
+    axes = SplitAxes(output.buffer.shape)
     while True:
         expansion = Expansion(function, tensors, axes.extents)
         value = expansion.element(output, axes.index, {})
@@ -59,7 +60,7 @@ def match_attention(func: tirx.PrimFunc) -> Description:
     softmax = read_softmax(value, expansion.reductions, columns)
     terms = [reduction.term for reduction in expansion.reductions.values()]
     require_plain_reads(func, [value, expansion.product, *terms], output.buffer)
-    return _described(function, expansion, softmax, axes, tensors)
+    return _described(function, expansion, softmax, axes, output.buffer[tuple(axes.index)], tensors)
 
 
 def _only_output(func: tirx.PrimFunc, function: Reductions) -> Stage:
@@ -80,6 +81,7 @@ def _described(
     expansion: Expansion,
     softmax: Softmax,
     axes: SplitAxes,
+    out: Expr,
     tensors: Sequence[Buffer],
 ) -> Description:
     parts = algebra.factors(expansion.product, [DEPTH])
@@ -99,7 +101,7 @@ def _described(
     score = ex.substitute(algebra.total(softmax.score), {PRODUCT: PRODUCT * scale})
     require(ex.used(score, [PRODUCT]), "its weights do not depend on the scores")
     masks = softmax.gates + [fill.seen for fill in without_fills(algebra.terms(score))[1]]
-    roles = axes.roles(expansion.product, k + softmax.values, masks)
+    roles = roles_of(axes, expansion.product, k + softmax.values, masks)
     dim, v_dim = ex.static(function.depth), ex.static(roles.columns.size)
     require(dim and v_dim, "a head's size is symbolic, or zero")
     require(max(dim or 0, v_dim or 0) <= MAX_DIM, f"a head is larger than {MAX_DIM}")
@@ -129,7 +131,7 @@ def _described(
         "q": view(q, function.depth, of_keys=False),
         "k": view(k, function.depth, of_keys=True),
         "v": view(values, roles.columns.size, of_keys=True),
-        "out": view([tirx.BufferLoad(axes.output, axes.index)], roles.columns.size, of_keys=False),
+        "out": view([out], roles.columns.size, of_keys=False),
     }
     own = {
         name: blocks.buffer(name, [*one.shape[:-1], round_up(int(one.shape[-1]), PIECE)], dtype)

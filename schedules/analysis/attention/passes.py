@@ -7,7 +7,6 @@ from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr
 
 from tirsched.schedules.analysis.attention import algebra
-from tirsched.schedules.analysis.attention.axes import Roles
 from tirsched.schedules.analysis.attention.description import Variant
 from tirsched.schedules.analysis.attention.fills import HIGHEST_FILL, Fill, without_fills
 from tirsched.schedules.analysis.attention.mask import Mask
@@ -20,6 +19,7 @@ from tirsched.schedules.analysis.attention.places import (
     SEES_A_KEY,
     Ranges,
 )
+from tirsched.schedules.analysis.attention.roles import Roles
 from tirsched.schedules.analysis.attention.score import read_score
 from tirsched.schedules.analysis.attention.softmax import Softmax
 from tirsched.schedules.analysis.attention.views import ViewedOperands

@@ -51,6 +51,11 @@ def match_product(func: tirx.PrimFunc) -> Product:
     both_vary = all(ex.used(factor, depth.extents) for factor in (a, b))
     require(both_vary or not depth.extents, "a factor is constant along the sum")
     spatial = {axis: e for axis, e in summed.spatial.items() if axis in extents}
+    last = [at for at in out_index if at in spatial][-1:]
+    # Whichever is written first, the activations are the plain factor, or lack the last axis.
+    a, b = sorted(
+        (a, b), key=lambda one: (not isinstance(one, ir.TensorLoad), bool(ex.used(one, last)))
+    )
     x, w, batch, rows, columns = _sort_axes(a, b, spatial)
     by_expert = any(ex.loads(load.indices) for load in ex.loads(w))
     across = ex.used([load.indices[-1:] for load in ex.loads([x, w])], batch.extents)

@@ -68,6 +68,17 @@ class Gemm:
         """Whether the right operand lies [k, n]."""
         return isinstance(self.weights.format, Dense) and self.product.weight_run()[0] == "kn"
 
+    @property
+    def suits_contraction_rule(self) -> bool:
+        """Whether the left operand lies [k, m], which only that rule reads in whole pieces.
+
+        It cannot split a sum, so it needs many outputs beside the sum's length.
+        """
+        product, left = self.product, self.activations.values
+        outputs = ex.static(product.rows.size * product.columns.size) or 0
+        plain = isinstance(self.weights.format, Dense) and self.counts is None
+        return plain and dense_along(left, product.rows) and outputs >= 64 * product.k
+
     @cached_property
     def layouts(self) -> tuple[tma.Layout | None, tma.Layout | None]:
         """Of the left and the right operand, where TMA can address them."""

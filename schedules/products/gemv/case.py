@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tvm import tirx
+from tvm import s_tir, tirx
 
 from tirsched.schedules.analysis.product.description import Product
 from tirsched.schedules.core.case import Case, StandIn
@@ -12,6 +12,7 @@ from tirsched.schedules.core.checks import tile_check
 from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.products.gemv import diagonal, lanes, mma, model
 from tirsched.schedules.products.gemv.problem import Config, Diagonal, Lanes, Mma, Problem, describe
+from tirsched.schedules.products.gemv.staging import plain_form
 from tirsched.schedules.products.stand_ins import reads_alike
 from tirsched.tir_kernels._integers import ceil_div
 
@@ -40,6 +41,12 @@ class GemvCase(Case[Config]):
         product, columns = self.product, model.footprint(self.problem, config, self.gpu).columns
         across = ceil_div(product.columns.size, columns)
         return [tile_check(product.batch.size * ceil_div(product.rows.size, self.m) * across)]
+
+    def traced(self, config: Config) -> tuple[tirx.PrimFunc, s_tir.Schedule] | None:
+        if not isinstance(config, Lanes):
+            return None
+        plain = plain_form(self.product, self.problem, config)
+        return plain.func, lanes.schedule(plain, self.problem, config)
 
     def emit(self, config: Config) -> None:
         if isinstance(config, Mma):

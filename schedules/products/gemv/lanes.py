@@ -7,6 +7,7 @@ from tirsched.schedules.analysis.product.description import Product
 from tirsched.schedules.core import blocks, code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.hardware import Gpu
+from tirsched.schedules.core.sampling import Sampler
 from tirsched.schedules.products.gemv.prefetch import prefetch_weights
 from tirsched.schedules.products.gemv.problem import Lanes, Problem
 from tirsched.schedules.products.gemv.staging import PlainForm, plain_form
@@ -21,8 +22,7 @@ def team_size(config: Lanes) -> int:
     return 16 if config.lanes > 64 else 8
 
 
-def emit(product: Product, problem: Problem, config: Lanes, gpu: Gpu) -> None:
-    plain = plain_form(product, problem, config)
+def schedule(plain: PlainForm, problem: Problem, config: Lanes) -> s_tir.Schedule:
     sch = s_tir.Schedule(plain.func)
     tile, step, over_registers = _sum_within_threads(sch, plain, problem, config)
     partial = sch.get_sblock("sum_rf")
@@ -32,7 +32,12 @@ def emit(product: Product, problem: Problem, config: Lanes, gpu: Gpu) -> None:
     for loop in (*over_registers, *sch.get_loops(clear)[2:]):
         sch.unroll(loop)
     sch.annotate(step, "disable_unroll", True)
-    root = sch.mod["main"].body.block
+    return sch
+
+
+def emit(product: Product, problem: Problem, config: Lanes, gpu: Gpu) -> None:
+    plain = plain_form(product, problem, config)
+    root = schedule(plain, problem, config).mod["main"].body.block
     grid = (
         _with_prologue(root.body, plain, product, problem, config, gpu) if gpu.hopper else root.body
     )
@@ -49,9 +54,10 @@ def _sum_within_threads(
     along_k = problem.layout == "nk"
     b, i, j, *rest = sch.get_loops("sum")
     rounds, lane, v = rest if along_k else (*rest[1:], rest[0])
+    repeat, unroll = (Sampler(sch).divisor(most) for most in (config.repeat, config.unroll))
     row_tile, i = sch.split(i, [None, problem.m])
-    column_tile, row, j = sch.split(j, [None, config.rows, config.repeat])
-    step, load = sch.split(rounds, [None, config.unroll])
+    column_tile, row, j = sch.split(j, [None, config.rows, repeat])
+    step, load = sch.split(rounds, [None, unroll])
     # Neighbouring threads take neighbouring vectors, and neighbouring CTAs the same weights.
     threads = (row, lane) if along_k else (lane, row)
     sch.reorder(b, column_tile, row_tile, *threads, step, load, i, j, v)

@@ -75,7 +75,9 @@ class _Builder:
     def build(self) -> PlainForm:
         update = self._sum()
         body = blocks.scope("root", blocks.sequence([*self.nests, self._epilogue()]), self.buffers)
-        func = tirx.PrimFunc(self.product.parameters, body).with_attr("s_tir", True)
+        func = tirx.PrimFunc(self.product.parameters, body).with_attr(
+            {"s_tir": True, "global_symbol": "main"}
+        )
         read = buffers_of([update, self.product.result])
         gathered = buffers_of([load.indices for load in ex.loads(self.product.w)])
         inputs = [source for source in self.product.inputs if source in {*read, *gathered}]

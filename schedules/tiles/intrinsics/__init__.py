@@ -1,0 +1,1 @@
+"""Tensor intrinsics: tile parts behind the plain loops that they stand for."""
