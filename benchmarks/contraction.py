@@ -13,12 +13,12 @@ from torch.nn import functional as F
 from tvm import te, tirx, topi
 
 import tirsched
-from tirsched import schedules
 from tirsched._measure.bench import measure_kernel
 from tirsched._measure.peers.peer import Peer, prepared
 from tirsched._measure.references.subject import Subject
 from tirsched._results import read_rows, update_row
 from tirsched._targets import require_gpu, target_for
+from tirsched.schedules.contraction.rule import Contraction, Tf32Contraction
 
 
 class Row(NamedTuple):
@@ -104,7 +104,8 @@ def measure(name: str, row: Row, mod: tvm.IRModule) -> dict[str, Any]:
 
 def by_the_rule(names: Sequence[str]) -> Iterator[dict[str, Any]]:
     for name in names:
-        sch = schedules.traced(function(ROWS[name]), target_for(None), tf32=True)
+        rule = Tf32Contraction() if ROWS[name].dtype == "float32" else Contraction()
+        sch: Any = rule.apply(function(ROWS[name]), target_for(None), False)
         yield measure(f"own:{name}", ROWS[name], sch.mod)
 
 

@@ -4,7 +4,7 @@ import functools
 import warnings
 
 import torch
-from support import relax_main
+from support import builds_for_a_gpu, relax_main
 from torch.utils import _pytree as pytree
 
 import tirsched
@@ -53,7 +53,10 @@ class Applied(torch.nn.Module):
 
 
 def verdict(name, sample, device="cpu"):
-    """ "right", "refused" or "not exported". Anything else raises."""
+    """ "right", "refused" or "not exported". Anything else raises.
+
+    The device "compiler" builds for a GPU, and runs nothing.
+    """
     module = Applied(name, sample)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -70,6 +73,9 @@ def verdict(name, sample, device="cpu"):
         except ValueError as error:
             assert "import" in str(error) or "must" in str(error)
             return f"refused: {error}"
+    if device == "compiler":
+        builds_for_a_gpu(mod)
+        return "right"
     got = relax_main(mod, device)(*(t.to(device) for t in module.tensors()))
     got = [t.cpu() for t in (got if isinstance(got, list) else [got])]
     for at, (ours, theirs) in enumerate(zip(got, wanted, strict=True)):

@@ -5,6 +5,7 @@ import torch
 import tvm
 from emulator import emulated
 from support import (
+    A100,
     H100,
     both_devices,
     both_targets,
@@ -24,6 +25,7 @@ from tirsched import schedules
 from tirsched._measure.checker import allowed_error, largest_error
 from tirsched._toolchain import compile_source
 from tirsched.schedules.contraction.rule import Contraction
+from tirsched.schedules.core.calibration import CONTRACTION
 from tirsched.schedules.core.choice import Stored
 from tirsched.schedules.core.declined import Declined
 from tirsched.schedules.core.log_format import encode
@@ -176,8 +178,50 @@ def assert_exact(mod, case, dtype, target, device):
 @both_targets
 @pytest.mark.parametrize("name", CASES)
 def test_each_contraction(name, target, device):
-    sch = next(Contraction().schedules(function(CASES[name]), target))
+    sch = Contraction().apply(function(CASES[name]), target, False)
     assert_exact(sch.mod, CASES[name], "float16", target, device)
+
+
+@both_devices
+@both_targets
+@pytest.mark.parametrize("name", ["odd", "conv1d", "groups", "conv3d"])
+def test_packed_operands(name, target, device, monkeypatch):
+    monkeypatch.setitem(CONTRACTION.row_cycles, "gather", 10**4)
+    sch = Contraction().apply(function(CASES[name]), target, False)
+    assert "tirsched_allocate" in sch.mod.script() and sch.trace.insts
+    assert_exact(sch.mod, CASES[name], "float16", target, device)
+
+
+EPILOGUES = {
+    "flattened": (lambda y: topi.reshape(y, (798,)), torch.flatten),
+    "transposed and flattened": (
+        lambda y: topi.reshape(topi.transpose(y, (2, 0, 1)), (19, 42)),
+        lambda y: y.permute(2, 0, 1).reshape(19, 42),
+    ),
+    "sliced": (
+        lambda y: topi.reshape(topi.strided_slice(y, [0, 0, 0], [2, 20, 17]), (680,)),
+        lambda y: y[:, :20, :17].flatten(),
+    ),
+    "shifted": (lambda y: topi.strided_slice(y, [0, 3, 2], [2, 21, 19]), lambda y: y[:, 3:, 2:]),
+    "strided": (
+        lambda y: topi.strided_slice(y, [0, 0, 0], [2, 21, 19], [1, 2, 1]),
+        lambda y: y[:, ::2],
+    ),
+    "flipped": (lambda y: topi.flip(y, 1), lambda y: y.flip(1)),
+    "repeated": (lambda y: topi.repeat(y, 2, 1), lambda y: y.repeat_interleave(2, 1)),
+    "padded": (lambda y: topi.nn.pad(y, [0, 1, 0], [0, 1, 0]), lambda y: F.pad(y, (0, 0, 1, 1))),
+}
+
+
+@both_devices
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_a_tiles_padding_never_reaches_the_output(name, device):
+    define, plain, shapes = einsum("bixy,bjxy->bij", {"b": 2, "i": 21, "j": 19, "x": 2, "y": 8})
+    moved, theirs = EPILOGUES[name]
+    case = lambda *t: moved(define(*t)), lambda *t: theirs(plain(*t)), shapes
+    sch = Contraction().apply(function(case), A100, False)
+    assert_exact(sch.mod, case, "float16", A100, device)
+    assert ("tirsched_allocate" not in sch.mod.script()) == name.endswith(("flattened", "flipped"))
 
 
 @both_devices

@@ -181,3 +181,17 @@ def test_pytorchs_own_samples(part, device):
             print(name, dtype, (sample := draws.choice(samples)).summary())
             verdicts.append(opinfo.verdict(name, sample, device))
     assert verdicts.count("right") > len(verdicts) / 2
+
+
+@pytest.mark.parametrize(
+    "body, shapes",
+    [
+        (
+            torch.conv_transpose2d,
+            [(1, 2, 5, 5), (2, 4, 3, 3)],
+        ),  # a stock rule's sum cannot be lowered
+        (lambda x: x.amax(2), [(3, 2, 1, 2)]),  # a reinterpreted value folds to a constant
+    ],
+)
+def test_what_only_cuda_trips_over(body, shapes):
+    assert builds_for_a_gpu(imported(body, *(torch.randn(shape).half() for shape in shapes)))

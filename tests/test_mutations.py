@@ -9,9 +9,13 @@ import pytest
 import torch
 import tvm
 from support import A100, H100, both_devices, cpu_kernel, guarded, kernel_on
+from test_contraction import kernel_of
 from tvm.script import tirx as T
 
 from tirsched import schedules
+from tirsched.schedules._families import rules_with
+from tirsched.schedules.contraction.rule import Contraction
+from tirsched.schedules.core.rule import choose
 
 pytestmark = pytest.mark.filterwarnings("error:the .* rule failed")
 
@@ -179,7 +183,11 @@ def assert_same_as_plain(func, device, target=H100, plain=None):
         tensors.append(values.to(getattr(torch, str(buffer.dtype))))
     ours = [tensor.clone().to(device) for tensor in tensors]
     cpu_kernel(plain or func)(*tensors)
-    guarded(kernel_on(device, func, target))(*ours)
+    if choose(rules_with(), func, target):
+        kernel = kernel_on(device, func, target)
+    else:
+        kernel = kernel_of(Contraction().apply(func, target, False).mod, target, device)
+    guarded(kernel)(*ours)
     assert torch.equal(ours[-1].cpu(), tensors[-1])
 
 

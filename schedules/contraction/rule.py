@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import ClassVar
 
 from tvm import s_tir, tirx
@@ -12,9 +12,11 @@ from tvm.target import Target
 from tirsched.schedules.analysis.contraction.match import match_contraction
 from tirsched.schedules.contraction.schedule import Scheduler
 from tirsched.schedules.contraction.tiling import estimate_us, sizes_of, tilings
+from tirsched.schedules.core import blocks, code
 from tirsched.schedules.core.calibration import CONTRACTION
 from tirsched.schedules.core.declined import Declined, require
-from tirsched.schedules.core.rule import sparing_the_model
+from tirsched.schedules.core.driver import stream_scratch, with_host_code
+from tirsched.schedules.core.rule import holding, sparing_the_model
 from tirsched.schedules.core.sampling import Sampler
 from tirsched.schedules.core.targets import gpu_for
 from tirsched.tir_kernels._options import HALF_DTYPES
@@ -30,7 +32,7 @@ class Contraction(dlight.ScheduleRule):
 
     def apply(self, func: tirx.PrimFunc, target: Target, tunable: bool) -> s_tir.Schedule | None:
         with sparing_the_model(self, func), suppress(Declined):
-            return next(self.schedules(func, target))
+            return _with_stream_scratch(next(self.schedules(func, target)))
         return None
 
     def schedules(self, func: tirx.PrimFunc, target: Target) -> Iterator[s_tir.Schedule]:
@@ -67,3 +69,17 @@ class Tf32Contraction(Contraction):
     """It goes before the template rules, which would keep float32 exact."""
 
     dtypes = ("float32",)
+
+
+def _with_stream_scratch(sch: s_tir.Schedule) -> s_tir.Schedule:
+    """A packed operand would lie in TVM's pool, which is not safe for streams and graphs."""
+    func = sch.mod["main"]
+    root = func.body.block
+    if not (packed := [one for one in root.alloc_buffers if one.scope() == "global"]):
+        return sch
+    with code.recording() as body, ExitStack() as scratch:
+        for buffer in packed:
+            scratch.enter_context(stream_scratch(buffer))
+        body.append(root.body)
+    others = [one for one in root.alloc_buffers if one.scope() != "global"]
+    return holding(sch, blocks.with_body(func, with_host_code(blocks.sequence(body)), others))

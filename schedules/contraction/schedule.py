@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import tvm
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm.tirx import Expr
@@ -17,6 +18,7 @@ from tirsched.tir_kernels._integers import ceil_div
 
 _WIDEST_BAND = 16  # column tiles that run side by side, so that their operands stay in L2
 _UNROLLED_LOADS = 128  # a loop over loads that wait in registers must be unrolled
+_PACKED_ROWS, _PLAIN_THREADS = 16, 128
 
 
 class Scheduler:
@@ -61,6 +63,8 @@ class Scheduler:
         for at, stage in enumerate(stages):
             if at not in (contraction.sum_stage, contraction.output_stage):
                 sch.compute_inline(stage)
+        if contraction.output_stage != contraction.sum_stage:
+            self._place_output(stages[contraction.output_stage])
         block = sch.get(self.sum)
         for at, operand, own in zip(self.reads, self.operands, (rows, columns), strict=True):
             groups = (batch, depth, own) if operand.transposed else (batch, own, depth)
@@ -71,6 +75,23 @@ class Scheduler:
         axes = [axis.var for axis in block.iter_vars]
         sch.transform_block_layout(self.sum, _fusion(block, axes, (batch, rows, columns, depth)))
         sch.pad_einsum(self.sum, [1, tiling.rows, tiling.columns, self.tile.depth])
+
+    def _place_output(self, output: SBlockRV) -> None:
+        """It joins the sum's store, or has its own kernel if it slices, repeats or pads the sum.
+
+        It must join before the tiles are padded. Each inlining replaces a block's bounds with
+        the consumer's, and only those of the sum's own axes keep the padding out.
+        """
+        sch = self.sch
+        if _inlines_whole(sch.mod):
+            sch.reverse_compute_inline(output)
+            return
+        cta, thread = sch.split(sch.fuse(*sch.get_loops(output)), [None, _PLAIN_THREADS])
+        sch.bind(cta, "blockIdx.x")
+        sch.bind(thread, "threadIdx.x")
+
+    def _is_unscheduled(self, block: SBlockRV) -> bool:
+        return self.sch.get(self.sch.get_loops(block)[0]).thread_binding is None
 
     def _tile(self) -> tuple[LoopRV, LoopRV, LoopRV, LoopRV]:
         """Returns the loops over CTAs, the last over teams, over steps, and the tile's first."""
@@ -93,6 +114,8 @@ class Scheduler:
 
     def _to_shared(self, step: LoopRV, side: int) -> Operand:
         sch, operand, tile = self.sch, self.operands[side], self.tile
+        if operand.packed:
+            self._pack(side)
         copy = sch.cache_read(self.sum, self.reads[side], SHARED)
         each = PIECE_BYTES // ex.item_bytes(tile.dtype)
 
@@ -100,8 +123,12 @@ class Scheduler:
             return batch, row, column // each, column % each
 
         sch.compute_at(copy, step)
-        while producers := sch.get_producers(copy):
-            if operand.read == "vector" and not sch.get_producers(producers[0]):
+        while not operand.packed and (producers := sch.get_producers(copy)):
+            if (
+                operand.read == "vector"
+                and operand.lanes == each
+                and not sch.get_producers(producers[0])
+            ):
                 # TVM then sees that padding starts between pieces, and keeps the loads whole.
                 sch.transform_layout(copy, ("read", 0), in_pieces, assume_injective_transform=True)
             sch.compute_inline(producers[0])
@@ -126,6 +153,20 @@ class Scheduler:
         self._over_threads(loops)
         return operand
 
+    def _pack(self, side: int) -> None:
+        """A thread takes a few rows of one column, and works that column's place out once."""
+        sch = self.sch
+        pack = sch.cache_read(self.sum, self.reads[side], "global")
+        while producers := sch.get_producers(pack):
+            sch.compute_inline(producers[0])
+        batch, row, column = sch.get_loops(pack)
+        row_tile, row = sch.split(row, [None, _PACKED_ROWS])
+        column_tile, column = sch.split(column, [None, _PLAIN_THREADS])
+        sch.reorder(row_tile, column_tile, column, row)
+        sch.bind(sch.fuse(batch, row_tile, column_tile), "blockIdx.x")
+        sch.bind(column, "threadIdx.x")
+        sch.unroll(row)
+
     def _epilogue(self, cta: LoopRV, team: LoopRV) -> SBlockRV:
         """The sums pass through shared memory, where plain loops can read them."""
         sch = self.sch
@@ -139,7 +180,7 @@ class Scheduler:
             column, run = sch.split(column, [None, OUTPUT_RUN])
             sch.vectorize(run)
         self._over_threads([row, column])
-        while consumers := sch.get_consumers(out):
+        while (consumers := sch.get_consumers(out)) and self._is_unscheduled(consumers[0]):
             sch.reverse_compute_inline(consumers[0])
         return store
 
@@ -167,6 +208,17 @@ class Scheduler:
         )
         if any(copied):
             self.sch.annotate(step, "software_pipeline_async_stages", [0])
+
+
+def _inlines_whole(mod: tvm.IRModule) -> bool:
+    """Whether the last block takes each element of its producer once."""
+    trial = s_tir.Schedule(mod, error_render_level="none")
+    try:
+        trial.reverse_compute_inline(trial.get_child_blocks(trial.get_sblock("root"))[-1])
+    except RuntimeError:  # TVM has an internal error for a strided read
+        return False
+    realizes = ex.find(trial.mod["main"].body, s_tir.SBlockRealize)
+    return all(ex.static(realize.predicate) == 1 for realize in realizes)
 
 
 def _fusion(block: s_tir.SBlock, index: list[Expr], groups: Sequence[Group]) -> tirx.IndexMap:

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from tirsched.schedules.analysis.contraction.match import Contraction, Operand
+from tirsched.schedules.analysis.contraction.match import Contraction, Group, Operand
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.calibration import CHIP, CONTRACTION
 from tirsched.schedules.core.hardware import Gpu
@@ -11,6 +11,7 @@ from tirsched.schedules.tiles.intrinsics.product import PANEL_BYTES, TensorCoreT
 from tirsched.tir_kernels._integers import ceil_div
 
 STAGING_PAD = 8  # words after each row of sums in shared memory, against bank conflicts
+_MOST_PACKED_BYTES = 128 << 20  # what the driver's pool keeps between calls
 _TYPICAL = 2048  # stands for a symbolic size
 
 
@@ -22,6 +23,7 @@ class Tiling:
     down: int
     across: int
     stages: int  # of the operands that are copied asynchronously
+    operands: tuple[Operand, ...]
 
     @property
     def rows(self) -> int:
@@ -44,13 +46,12 @@ def sizes_of(contraction: Contraction) -> list[int]:
 def operands_of(contraction: Contraction, tiling: Tiling) -> list[tuple[Operand, int]]:
     """With their lengths in a CTA. A copy needs whole tiles, and a pipeline to wait for it."""
     found = []
-    for operand, group, length in (
-        (contraction.a, contraction.rows, tiling.rows),
-        (contraction.b, contraction.columns, tiling.columns),
-    ):
+    groups, lengths = (contraction.rows, contraction.columns), (tiling.rows, tiling.columns)
+    for operand, group, length in zip(tiling.operands, groups, lengths, strict=True):
         rests = group.size % length, contraction.depth.size % tiling.tile.depth
         ragged = any(ex.static(ex.simplify(rest)) != 0 for rest in rests)
         ragged |= ex.static(contraction.depth.size) == tiling.tile.depth
+        ragged &= not operand.packed
         found.append(
             (
                 operand._replace(read="vector") if ragged and operand.read == "copy" else operand,
@@ -107,23 +108,54 @@ def estimate_us(contraction: Contraction, tiling: Tiling, gpu: Gpu) -> float:
     )
     step = max(own / at_once, products, moved, loading)
     finish = tiling.rows * tiling.columns / CONTRACTION.stored_per_cycle + CONTRACTION.cta_cycles
-    return (
-        in_turn
-        * (ceil_div(depth, tiling.tile.depth) * step + finish / at_once)
-        / CHIP.cycles_per_us
+    cycles = in_turn * (ceil_div(depth, tiling.tile.depth) * step + finish / at_once)
+    packing_us = sum(
+        CONTRACTION.packing_us + batch * length * depth / CONTRACTION.packed_per_us
+        for operand, length in zip(tiling.operands, (rows, columns), strict=True)
+        if operand.packed
     )
+    return cycles / CHIP.cycles_per_us + packing_us
+
+
+def _readings(contraction: Contraction, operand: Operand, own: Group) -> list[Operand]:
+    """As it lies, or packed. Every tile across would otherwise work out the same elements again."""
+    item, depth = ex.item_bytes(contraction.dtype), contraction.depth.size
+    size = ex.static(contraction.batch.size * own.size * depth * item)
+    fits = size and size <= _MOST_PACKED_BYTES and int(depth) * item > PANEL_BYTES
+    if operand.read == "copy" or not fits:
+        return [operand]
+    return [operand, Operand("copy", operand.along_depth or item != 2, packed=True)]
 
 
 def tilings(contraction: Contraction, gpu: Gpu) -> list[Tiling]:
     depth = PANEL_BYTES // ex.item_bytes(contraction.dtype)
-    order = contraction.a.transposed, contraction.b.transposed, contraction.b_first
+    readings = itertools.product(
+        _readings(contraction, contraction.a, contraction.rows),
+        _readings(contraction, contraction.b, contraction.columns),
+    )
     if gpu.hopper:
         shapes = [("wgmma", 64, n, down, 1) for n in (16, 32, 64, 128, 192, 256) for down in (1, 2)]
     else:
         teams = itertools.product((32, 64), (16, 32, 64), ((2, 1), (2, 2), (4, 1), (2, 4), (4, 2)))
         shapes = [("mma", m, n, *counts) for m, n, counts in teams]
     every = (
-        Tiling(TensorCoreTile(kind, m, n, depth, contraction.dtype, *order), down, across, stages)
+        Tiling(
+            TensorCoreTile(
+                kind,
+                m,
+                n,
+                depth,
+                contraction.dtype,
+                a.transposed,
+                b.transposed,
+                contraction.b_first,
+            ),
+            down,
+            across,
+            stages,
+            (a, b),
+        )
+        for a, b in readings
         for kind, m, n, down, across in shapes
         for stages in (3, 2)
     )

@@ -25,6 +25,12 @@ _ROUNDINGS = ("ceil", "floor", "nearbyint", "round", "trunc")
 _FUNCTIONS = {*_APPROXIMATED, *_FORMULAS, *_OTHERS, *_ROUNDINGS}
 _QUOTIENTS = (tirx.Div, tirx.FloorDiv, tirx.FloorMod)
 _SMOOTH = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max)
+_BIT_CASTS = {
+    ("int32", "float32"): "__int_as_float",
+    ("float32", "int32"): "__float_as_int",
+    ("int64", "float64"): "__longlong_as_double",
+    ("float64", "int64"): "__double_as_longlong",
+}
 _ONE = tirx.const(1, "float32")
 # Good to two units in float32's last place for any divisor.
 _FULL_RANGE = """__device__ __forceinline__ float divide_full_range(float a, float b) {
@@ -49,7 +55,7 @@ def accurate(root: Any, rounded: bool = False) -> Any:
 def accurate_kernels(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """`accurate` for what a scheduled function runs on the GPU. The rest runs on the host."""
     kinds = tirx.For, tirx.AttrStmt
-    kernels = {kernel: accurate(kernel) for kernel in kernels_in(func)}
+    kernels = {one: ex.rewrite(accurate(one), ir.Call, _by_bits) for one in kernels_in(func)}
     return func.with_body(ex.replace(func.body, kinds, kernels)) if kernels else func
 
 
@@ -109,6 +115,14 @@ def _printable(constant: tirx.FloatImm) -> Expr:
         return constant
     bits = 0x7FC0 if math.isnan(constant.value) else 0x7F80 | 0x8000 * (constant.value < 0)
     return tirx.reinterpret("bfloat16", tirx.const(bits, "uint16"))
+
+
+def _by_bits(call: ir.Call) -> Expr:
+    """TVM reinterprets through an address, which a value that folds to a constant lacks."""
+    if ex.function_name(call) != "reinterpret":
+        return call
+    name = _BIT_CASTS.get((ex.dtype_of(call.args[0]), ex.dtype_of(call)))
+    return tirx.call_pure_extern(ex.dtype_of(call), name, *call.args) if name else call
 
 
 def _quick_if_narrowing(cast: tirx.Cast) -> Expr:

@@ -189,12 +189,14 @@ class Scan:
 
 @dataclass(frozen=True)
 class Contraction:
-    """Estimates from counts of instructions, which no measurement has been fitted to."""
+    """Estimates from counts of instructions. Only the gather's cost is from a time, an H200's."""
 
     # To bring 128 bytes of an operand into shared memory, by how it is read:
-    row_cycles: ClassVar[dict[str, float]] = {"copy": 0.6, "vector": 1.5, "gather": 5}
+    row_cycles: ClassVar[dict[str, float]] = {"copy": 0.6, "vector": 1.5, "gather": 25}
     step_cycles: int = 250  # a step's two barriers, and the draining of its products
     two_stage_cycles: int = 100  # more, as a load has only one step to arrive
+    packing_us: float = 5  # for a first kernel's launch and memory
+    packed_per_us: float = 7e5  # elements
     cta_cycles: int = 2500
     stored_per_cycle: int = 16
     gather_words: int = 3  # registers for each word that is gathered, with its addresses

@@ -88,6 +88,15 @@ nothing:
   ret ptr null
 some:
   %device = call i32 @tirsched_device()
+  %stream = call ptr @TVMFFIEnvGetStream(i32 2, i32 %device)
+  %ask = call ptr @find.cuStreamIsCapturing()
+  store i32 0, ptr %place
+  call i32 %ask(ptr %stream, ptr %place)
+  %capture = load i32, ptr %place
+  ; A graph owns its memory, and the pool's calls would spoil its capture.
+  %eager = icmp eq i32 %capture, 0
+  br i1 %eager, label %keep, label %allocate
+keep:
   %get_pool = call ptr @find.cuDeviceGetMemPool()
   store ptr null, ptr %place
   call i32 %get_pool(ptr %place, i32 %device)
@@ -103,7 +112,6 @@ raise:
   call i32 %set(ptr %pool, i32 {_RELEASE_THRESHOLD}, ptr %place)
   br label %allocate
 allocate:
-  %stream = call ptr @TVMFFIEnvGetStream(i32 2, i32 %device)
   %alloc = call ptr @find.cuMemAllocAsync()
   store ptr null, ptr %place
   call i32 %alloc(ptr %place, i64 %bytes, ptr %stream)

@@ -68,9 +68,13 @@ def _schedule_of(scheduled: tirx.PrimFunc, choices: Sequence[Choice]) -> s_tir.S
     if traced is None:
         return s_tir.Schedule(scheduled)
     # The trace leads to the kernel. No primitive adds the host's checks, or the early launch.
-    sch = traced[1]
-    sch.state.replace(sch.state.get_sref(sch.mod["main"].body.block), scheduled.body.block)
-    sch.mod["main"] = scheduled
+    return holding(traced[1], scheduled)
+
+
+def holding(sch: s_tir.Schedule, func: tirx.PrimFunc) -> s_tir.Schedule:
+    """`sch` with its trace, but with `func` in place of its function."""
+    sch.state.replace(sch.state.get_sref(sch.mod["main"].body.block), func.body.block)
+    sch.mod["main"] = func
     return sch
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from tvm import s_tir, tirx
+from tvm import IRModule, s_tir, tirx
 from tvm.s_tir import dlight
 from tvm.target import Target
 
@@ -35,7 +35,11 @@ def stock_schedule(func: tirx.PrimFunc, target: Target) -> tuple[str, s_tir.Sche
 
 
 def _can_be_built(func: tirx.PrimFunc) -> bool:
-    """A stock rule may leave a block without threads, or a global buffer inside one kernel."""
+    """A stock rule may leave a block without threads, or a global buffer inside one kernel.
+
+    It raises if TVM cannot lower a sum across threads, as where a loop has one turn.
+    """
+    s_tir.transform.LowerCrossThreadReduction()(IRModule({"main": func}))
     kernels = kernels_in(func)
     stores = [find(root, tirx.BufferStore) for root in (func.body, kernels)]
     allocated = [b for block in find(func.body, s_tir.SBlock) for b in block.alloc_buffers]

@@ -115,7 +115,8 @@ def run_grid(ctas, cluster_size, threads, start):
     """`start(warp, cta_index)` is a generator that yields whenever its warp has to wait."""
     assert ctas > 0 and ctas % cluster_size == 0, "the grid cannot be launched"
     order = random.Random(0)
-    for first in range(0, ctas, cluster_size):
+    # The last goes first, so that a store past a tile's end is not put right by the next CTA.
+    for first in reversed(range(0, ctas, cluster_size)):
         cluster = Cluster(cluster_size, threads)
         running = [
             start(cta, warp, first + cta.rank)

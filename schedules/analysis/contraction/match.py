@@ -15,14 +15,16 @@ from tirsched.schedules.core.declined import require
 
 _PIECE_BYTES = 16
 OUTPUT_RUN = 4  # elements that the epilogue takes at once
+Read = Literal["copy", "vector", "gather"]
 
 
 class Operand(NamedTuple):
     # "copy": 16 bytes at a time, as they are. "vector": likewise, through registers, as padding
     # and arithmetic need. "gather": by elements.
-    read: Literal["copy", "vector", "gather"]
+    read: Read
     along_depth: bool  # rather than along its rows or columns, its elements lie side by side
     lanes: int = 1  # of a vector
+    packed: bool = False  # a first kernel writes it out as whole tiles, as im2col does
 
     @property
     def transposed(self) -> bool:
@@ -148,12 +150,12 @@ def _operand(
             is_load = isinstance(factor, ir.TensorLoad) and ex.simplify(
                 ex.widened(factor.indices[-1])
             ).same_as(axes[-1])
-            is_copy = is_load and int(extents[axes[-1]]) % each == 0
+            in_one_axis = int(extents[axes[-1]]) % each == 0
             # TVM has wider vectors only for moving values, and none of 16 bytes with constants.
-            only_moved = _is_only_moved(factor) and item > 1
-            return Operand(
-                "copy" if is_copy else "vector", axes is depth, each if only_moved else 4
-            )
+            # Across axes it may need a vector of indices, which has at most four.
+            is_wide = _is_only_moved(factor) and item > 1 and in_one_axis
+            read: Read = "copy" if is_load and in_one_axis else "vector"
+            return Operand(read, axes is depth, each if is_wide else 4)
     # Threads side by side take what lies nearest, counting the piece that each one gathers.
     return Operand(
         "gather", _least_stride(factor, depth[-1]) * each < _least_stride(factor, own[-1])

@@ -203,10 +203,10 @@ class TensorCoreTile:
         wgmma.wait(0, sums)
 
     def _by_mma(self, sums: Fragment, a: SharedTile, b: SharedTile) -> None:
-        left = mma.SliceReader(a, "a" + "_transposed" * self.transpose_a, sums.lane, 0, self.rows)
-        right = mma.SliceReader(
-            b, "b" + "_transposed" * self.transpose_b, sums.lane, 0, self.columns
-        )
+        # In a variable: an address that used the thread itself would keep all indices in 64 bits.
+        lane = code.variable("lane", sums.lane)
+        left = mma.SliceReader(a, "a" + "_transposed" * self.transpose_a, lane, 0, self.rows)
+        right = mma.SliceReader(b, "b" + "_transposed" * self.transpose_b, lane, 0, self.columns)
         for step in range(self.depth // instruction_depth(self.dtype)):
             mma.multiply(self.dtype, sums, left.read(step), right.read(step))
 
