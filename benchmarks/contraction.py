@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 import tvm
+from rows import print_rows
 from torch import Tensor
 from torch.nn import functional as F
 from tvm import te, tirx, topi
@@ -16,8 +17,7 @@ import tirsched
 from tirsched._measure.bench import measure_kernel
 from tirsched._measure.peers.peer import Peer, prepared
 from tirsched._measure.references.subject import Subject
-from tirsched._results import read_rows, update_row
-from tirsched._targets import require_gpu, target_for
+from tirsched._targets import target_for
 from tirsched.schedules.contraction.rule import Contraction, Tf32Contraction
 
 
@@ -102,8 +102,8 @@ def measure(name: str, row: Row, mod: tvm.IRModule) -> dict[str, Any]:
     return measure_kernel(name, kernel, Operands(row), row.peers)
 
 
-def by_the_rule(names: Sequence[str]) -> Iterator[dict[str, Any]]:
-    for name in names:
+def by_the_rule(only: str | None) -> Iterator[dict[str, Any]]:
+    for name in [only] if only else ROWS:
         rule = Tf32Contraction() if ROWS[name].dtype == "float32" else Contraction()
         sch: Any = rule.apply(function(ROWS[name]), target_for(None), False)
         yield measure(f"own:{name}", ROWS[name], sch.mod)
@@ -123,14 +123,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=ROWS)
     parser.add_argument("--tutorial", action="store_true", help="time the tutorial's steps")
-    parser.add_argument("--json", metavar="FILE", type=Path, help="update this file row by row")
-    arguments = parser.parse_args()
-    if arguments.json:
-        read_rows(arguments.json)
-    tirsched.use_pip_cuda()
-    require_gpu("timing")
-    chosen = [arguments.only] if arguments.only else [*ROWS]
-    for result in tutorial() if arguments.tutorial else by_the_rule(chosen):
-        print(result, flush=True)
-        if arguments.json:
-            update_row(arguments.json, result)
+    print_rows(parser, lambda given: tutorial() if given.tutorial else by_the_rule(given.only))

@@ -3,23 +3,21 @@
 import argparse
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
+from rows import print_rows
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from tvm import te, tirx
 
-import tirsched
 from tirsched._logs.reader import lookup_in
 from tirsched._measure.bench import measure_kernel
 from tirsched._measure.peers.attention import peers
 from tirsched._measure.peers.peer import Peer
 from tirsched._measure.references.attention import Attention
 from tirsched._plan import plan
-from tirsched._results import read_rows, update_row
-from tirsched._targets import require_gpu, target_for
+from tirsched._targets import target_for
 from tirsched._workload import parse_workload
 
 BATCH, LENGTH, HEADS, KV_HEADS, DIM = 4, 4096, 32, 8, 128
@@ -128,13 +126,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=NAMES)
     parser.add_argument("--logs", metavar="DIR", help="logs to prefer to the shipped ones")
-    parser.add_argument("--json", metavar="FILE", type=Path, help="update this file row by row")
-    arguments = parser.parse_args()
-    if arguments.json:
-        read_rows(arguments.json)
-    tirsched.use_pip_cuda()
-    require_gpu("timing")
-    for name in [arguments.only] if arguments.only else NAMES:
-        print(row := measure(name, arguments.logs), flush=True)
-        if arguments.json:
-            update_row(arguments.json, row)
+    print_rows(
+        parser,
+        lambda given: (measure(name, given.logs) for name in NAMES if given.only in (None, name)),
+    )

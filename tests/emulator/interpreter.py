@@ -3,6 +3,7 @@
 A statement's closure returns `None`, or a generator if it may have to wait.
 """
 
+import math
 import operator
 
 import numpy as np
@@ -367,8 +368,11 @@ class Compiler:
 
             def start(cta, index, block):
                 warp = Warp(cta, index, host.values)
-                warp.values |= {"blockIdx.x": block, "threadIdx.x": warp.threads % x}
                 warp.values |= {
+                    "blockIdx.x": block % grid[0],
+                    "blockIdx.y": block // grid[0] % grid[1],
+                    "blockIdx.z": block // (grid[0] * grid[1]),
+                    "threadIdx.x": warp.threads % x,
                     "threadIdx.y": warp.threads // x % y,
                     "threadIdx.z": warp.threads // (x * y),
                 }
@@ -378,8 +382,8 @@ class Compiler:
                 )
                 cta.running -= 1
 
-            tags = "blockIdx.x", "clusterCtaIdx.x", "threadIdx.x", "threadIdx.y", "threadIdx.z"
-            ctas, cluster, x, y, z = (int(extents.get(t, lambda _: 1)(host)) for t in tags)
-            run_grid(ctas, cluster, x * y * z, start)
+            tags = "clusterCtaIdx.x", *(f"{of}Idx.{n}" for of in ("thread", "block") for n in "xyz")
+            cluster, x, y, z, *grid = (int(extents.get(t, lambda _: 1)(host)) for t in tags)
+            run_grid(math.prod(grid), cluster, x * y * z, start)
 
         return launch
