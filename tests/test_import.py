@@ -190,7 +190,7 @@ def test_pytorchs_own_samples(part, device):
             torch.conv_transpose2d,
             [(1, 2, 5, 5), (2, 4, 3, 3)],
         ),  # a stock rule's sum cannot be lowered
-        (lambda x: x.amax(2), [(3, 2, 1, 2)]),  # a reinterpreted value folds to a constant
+        (lambda x: x.amax(2), [(3, 2, 1, 2)]),
     ],
 )
 def test_what_only_cuda_trips_over(body, shapes):
