@@ -64,6 +64,20 @@ def shifted(width, dtype):
     return computed(element, *[(ROWS, width + 8)] * 3, dtype=dtype), meaning
 
 
+def transposed(width, dtype):
+    def element(i, j, x, y):
+        return tirx.if_then_else(j > 0, x[j - 1, i], y[i, j]) * y[i, j]
+
+    def meaning(x, y):
+        return torch.cat([y[:, :1], x.T], 1) * y
+
+    return computed(element, (ROWS, width), (width - 1, ROWS), (ROWS, width), dtype=dtype), meaning
+
+
+def open_width(rows, dtype):
+    return legalized(nn.softmax, (rows, ROWS), dtype=dtype), lambda x: x.softmax(-1)
+
+
 FUNCTIONS = [rms_norm, layer_norm, softmax, broadcast, shifted]
 
 
@@ -88,10 +102,40 @@ def assert_right(device, make, width, dtype, counts, target=H100):
         (softmax, 328, "bfloat16"),
         (broadcast, 40, "bfloat16"),
         (shifted, 24, "float16"),
+        (rms_norm, 100, "bfloat16"),
+        (layer_norm, 197, "float16"),
+        (shifted, 22, "float32"),
+        (broadcast, 3, "float16"),
     ],
 )
 def test_emulated(make, width, dtype):
     assert_right("cpu", make, width, dtype, [1, 7])
+
+
+@both_devices
+@pytest.mark.parametrize(
+    "make, width, dtype, counts",
+    [
+        (transposed, 70, "bfloat16", [1, 67]),
+        (transposed, 5, "float32", [9]),
+        (open_width, 2, "float16", [1, 257, 8200]),
+        (softmax, 16392, "float32", [1]),
+    ],
+)
+def test_transposes_and_rows_of_any_length(make, width, dtype, counts, device):
+    assert_right(device, make, width, dtype, counts)
+
+
+@both_devices
+@pytest.mark.parametrize("dtype", ["int8", "int64", "float64"])
+def test_other_types(dtype, device):
+    func = legalized(relax.op.subtract, (5, 24), (24,), dtype=dtype)
+    x, y, out = (
+        torch.randint(50, shape, device=device).to(getattr(torch, dtype))
+        for shape in ((5, 24), (24,), (5, 24))
+    )
+    guarded(kernel_on(device, func))(x, y, out)
+    assert torch.equal(out, x - y)
 
 
 @pytest.mark.gpu
@@ -102,6 +146,8 @@ def test_emulated(make, width, dtype):
         (328, "float32", A100),
         (5120, "bfloat16", H100),
         (16384, "float16", H100),
+        (1500, "bfloat16", A100),
+        (50257, "float16", H100),
     ],
     ids=lambda value: None if isinstance(value, int | str) else value.attrs["arch"],
 )
@@ -146,15 +192,10 @@ def test_the_caches_append_skips_tokens_without_a_place():
 
 SHAPE = (16, 16)
 DECLINED = {
-    "static multiple of 8": lambda: legalized(relax.op.exp, (4, 12)),
-    "transposed": lambda: legalized(relax.op.permute_dims, SHAPE),
-    "start at a multiple": lambda: computed(lambda i, j, x: x[i, j + 4], SHAPE, (16, 24)),
-    "changes within 8": lambda: computed(
-        lambda i, j, x: tirx.if_then_else(j < 11, x[i + 1, j], x[i, j]), SHAPE, SHAPE
-    ),
-    "not float16": lambda: legalized(relax.op.add, SHAPE, SHAPE, dtype="int8"),
     "along each row": lambda: legalized(lambda x: nn.softmax(x, 0), SHAPE),
-    "over 16384": lambda: legalized(nn.softmax, (2, 16392)),
+    "output is a reduction": lambda: legalized(
+        lambda x: relax.op.sum(x, 1), SHAPE, dtype="float32"
+    ),
     "has effects": lambda: computed(
         lambda i, j, x: tirx.call_extern("float16", "f", x[i, j]), SHAPE, SHAPE
     ),

@@ -8,13 +8,13 @@ from tvm.s_tir import dlight
 from tvm.target import Target
 
 from tirsched._build.functions import with_ours_built
+from tirsched._graph.fusion import fuse
 from tirsched._logs.folder import PathLike
 from tirsched._logs.reader import lookup_in
 from tirsched._relax.attention import legalize_attention
 from tirsched._relax.cache import defer_to_stock_attention, replace_cache_attention
 from tirsched._relax.passes import rewrite_kernels
 from tirsched._relax.precision import legalize_in_float32, widen_running_sums
-from tirsched._relax.transposes import fuse_transposed_weights
 from tirsched._toolchain import use_pip_cuda
 from tirsched.schedules._families import rules_with, tf32_rules
 from tirsched.schedules._space import lower
@@ -24,7 +24,21 @@ from tirsched.schedules.core.expr import find
 from tirsched.schedules.core.rule import CHOSEN, TemplateRule
 from tirsched.schedules.core.stock import Stock
 from tirsched.schedules.core.sums import with_float32_sums
+from tirsched.schedules.core.targets import gpu_for
 
+# The backend has kernels of its own for these. Those come after fusion, which sees through some.
+_DISPATCHED = [
+    f"relax.{name}"
+    for name in (
+        "argsort",
+        "bucketize",
+        "cumprod",
+        "cumsum",
+        "multinomial_from_uniform",
+        "sort",
+        "topk",
+    )
+]
 _BACKENDS = {"cuda": cuda, "llvm": cpu}
 
 
@@ -37,14 +51,25 @@ def pipeline(
     order; what the rules decline goes to stock Dlight. On `llvm` the kernels stay unscheduled.
     `tf32` lets float32 products use tensor cores.
     """
-    resolved, lookup, first = Target(target), lookup_in(logs), tf32_rules(tf32)
+    return pipeline_with([], Target(target), logs, tf32)
+
+
+def pipeline_with(
+    allocation: list[tvm.transform.Pass], resolved: Target, logs: PathLike | None, tf32: bool
+) -> tvm.transform.Pass:
+    """The passes of `allocation` see each tensor's `alloc_tensor`, before memory is planned."""
+    lookup, first = lookup_in(logs), tf32_rules(tf32)
     passes, backend = [into_kernels(resolved)], _BACKENDS[resolved.kind.name]
     if backend is cpu:
         passes += [
             rewrite_kernels(accurate_on_cpu, "tirsched.accurate"),
             defer_to_stock_attention(),
         ]
-    passes += [*backend.dataflow_lower_passes(resolved), *backend.finalize_passes(resolved)]
+    passes += [
+        *backend.dataflow_lower_passes(resolved),
+        *allocation,
+        *backend.finalize_passes(resolved),
+    ]
     if backend is cuda:  # last, when each function has its final symbol
         use_pip_cuda()
         passes += [rewrite_kernels(_accurate_unless_ours, "tirsched.accurate"), lower(resolved)]
@@ -69,20 +94,17 @@ def into_kernels(target: Target) -> tvm.transform.Pass:
     """The pipeline's first half, which leaves the fused functions that are to be scheduled."""
     if target.kind.name not in _BACKENDS:
         raise ValueError(f"target must be cuda or llvm, got {target.kind.name}")
+    ours = legalize_attention() | legalize_in_float32()
     passes = [
         replace_cache_attention(),
-        fuse_transposed_weights(),
         widen_running_sums(),
-        # One reshape becomes a view, but two that are fused become a copy.
-        relax.transform.RemoveRedundantReshape(),
-        *_BACKENDS[target.kind.name].library_dispatch_passes(target),
-        relax.transform.LegalizeOps(legalize_attention() | legalize_in_float32()),
-        relax.transform.AnnotateTIROpPattern(),
-        # After the patterns, which a final cast would change, and before constants are summed.
+        relax.transform.LegalizeOps(ours, skip_ops=_DISPATCHED),
+        relax.transform.FuseTIR(),  # of the operators that a user's pass has grouped
         rewrite_kernels(_widened_unless_scheduled, "tirsched.float32_sums"),
+        fuse(for_our_rules=gpu_for(target) is not None),
+        *_BACKENDS[target.kind.name].library_dispatch_passes(target),
+        relax.transform.LegalizeOps(ours, skip_ops=["relax.reshape"]),  # it is a view
         relax.transform.FoldConstant(),
-        relax.transform.FuseOps(),
-        relax.transform.FuseTIR(),
         # Once a reshape is scheduled, TVM no longer sees that it can be a view, and copies.
         relax.transform.RewriteDataflowReshape(),
         relax.transform.DeadCodeElimination(),

@@ -139,6 +139,14 @@ class AttentionCase(Case[Config]):
             if description.second_pass is not None:
                 self._emit_second_pass(description.second_pass)
 
+    def launches(self, config: Config) -> int:
+        description, problem = self.description, self.problem
+        merges = resources.splits(problem, self.sizes, config, self.gpu) > 1
+        before = len(description.copies) + self.attention.zeroed + ("new_k" in self.attention)
+        second = description.second_pass
+        after = merges + (0 if second is None else 1 + (second.mask.by_data is not None))
+        return before + problem.mask + 1 + after
+
     def _launch(self, config: Config) -> None:
         resident = resources.occupancy(self.problem, self.sizes, config, self.gpu).ctas_per_sm
         Launches(self.description, self.problem, config, self.gpu).emit(resident)

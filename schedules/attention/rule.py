@@ -31,7 +31,8 @@ class Flash(TemplateRule):
             bounds = sorted({max(16 // meaning.group, least) for least in (1, 8, FEW_QUERIES)})
             lengths = [(tokens <= meaning.batch * bound, bound) for bound in bounds]
             lengths.append((True, TYPICAL.q_len))
-        aligned = capacity > 0
+        # Where the queries are the keys, a call without keys launches nothing anyway.
+        aligned = ex.all_of([] if ex.same(capacity, meaning.q_len) else [capacity > 0])
         if matrix is not None and ex.static(matrix.source.shape[-1]) is None:
             aligned = tirx.all(
                 aligned, matrix.source.shape[-1] % 8 < 1, matrix.source.shape[-1] > 0

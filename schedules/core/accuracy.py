@@ -15,6 +15,7 @@ from tvm.script import tirx as T
 from tvm.tirx import Expr
 
 from tirsched.schedules.core import expr as ex
+from tirsched.schedules.core import quick
 from tirsched.tir_kernels._options import HALF_DTYPES
 
 _APPROXIMATED = ("cos", "exp", "exp10", "log", "log10", "log2", "pow", "sin", "tan", "tanh")
@@ -32,20 +33,13 @@ _BIT_CASTS = {
     ("float64", "int64"): "__double_as_longlong",
 }
 _ONE = tirx.const(1, "float32")
-# Good to two units in float32's last place for any divisor.
-_FULL_RANGE = """__device__ __forceinline__ float divide_full_range(float a, float b) {
-  float quotient;
-  asm("div.full.ftz.f32 %0, %1, %2;" : "=f"(quotient) : "f"(a), "f"(b));
-  return quotient;
-}
-"""
 
 
 def accurate(root: Any, rounded: bool = False) -> Any:
     """`root`, an expression or statement for the GPU, with its functions made accurate.
 
-    A value on its way to 16 bits keeps the quick `exp` and division, whose errors are far below
-    that rounding. `rounded` says that `root` itself is such a value.
+    A value on its way to 16 bits gets a quick `exp`, `tanh`, `erf` and division, whose errors are
+    far below that rounding. `rounded` says that `root` itself is such a value.
     """
     root = ex.rewrite(_in_float32(root), tirx.FloatImm, _printable)
     root = ex.rewrite(_quick(root) if rounded else root, tirx.Cast, _quick_if_narrowing)
@@ -134,13 +128,21 @@ def _quick(value: Expr) -> Expr:
     """Goes down through what passes a small error on as a small one; `floor` or `sin` do not."""
     if ex.dtype_of(value) != "float32":
         return value
+    if (
+        isinstance(value, tirx.Add)
+        and ex.function_name(value.a) == "erf"
+        and _constant(value.b) == 1
+    ):
+        return _with_source("quick_erfc", quick.ERFC, -_quick(value.a.args[0]))
     if isinstance(value, _SMOOTH):
         return type(value)(_quick(value.a), _quick(value.b))
     if isinstance(value, tirx.Div):
         operands = _quick(value.a), _quick(value.b)
-        return _with_source("divide_full_range", _FULL_RANGE, *operands)
+        return _with_source("divide_full_range", quick.FULL_RANGE, *operands)
     if isinstance(value, tirx.Select):
         return tirx.Select(value.condition, _quick(value.true_value), _quick(value.false_value))
+    if ex.function_name(value) == "tanh":
+        return _with_source("quick_tanh", quick.TANH, _quick(value.args[0]))
     if ex.function_name(value) == "exp":
         return tirx.exp2(value.args[0] * math.log2(math.e))
     if (

@@ -1,10 +1,11 @@
 """Builders for plain loop nests, the form that schedule primitives work on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tvm import ir, s_tir, tirx
 from tvm.tirx import Buffer, Expr, Stmt, Var
 
+from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.expr import i64
 
 Axis = tuple[Var, Expr | int]
@@ -69,3 +70,31 @@ def scope(name: str, body: Stmt, buffers: Sequence[Buffer]) -> Stmt:
 def with_body(func: tirx.PrimFunc, body: Stmt, buffers: Sequence[Buffer] = ()) -> tirx.PrimFunc:
     """`func`'s signature and attributes around a new body."""
     return tirx.PrimFunc(func.params, scope("root", body, buffers), func.ret_type, func.attrs)
+
+
+def defining(
+    target: ir.TensorLoad,
+    value: Expr,
+    spatial: Mapping[Var, Expr],
+    reduce: Mapping[Var, Expr] = {},
+    start: Expr | None = None,
+) -> Stmt:
+    """A nest that stores `value` to `target`, with iterators of its own."""
+    fresh = {axis: index_var(axis.name) for axis in (*spatial, *reduce)}
+    target, value = ex.substitute([target, value], fresh)
+    own: Buffer = target.source
+
+    def region(source: Buffer) -> tirx.BufferRegion:
+        first, *others = (load for load in ex.loads(value) if load.source.same_as(source))
+        is_point = all(ex.same(first, other) for other in others) and not ex.loads(first.indices)
+        return point(source, first.indices) if is_point else whole(source)
+
+    return nest(
+        own.name,
+        [(fresh[axis], extent) for axis, extent in spatial.items()],
+        tirx.BufferStore(own, value, target.indices),
+        [region(source) for source in ex.buffers_of(value) if not source.same_as(own)],
+        [point(own, target.indices)],
+        [(fresh[axis], extent) for axis, extent in reduce.items()],
+        tirx.BufferStore(own, start, target.indices) if reduce else None,
+    )

@@ -88,6 +88,8 @@ class Gemm:
     stored_per_cycle: int = 48  # outputs
     split_cycles: int = 900  # for each CTA that shares the sum
     reduced_per_cycle: int = 2  # outputs, across a cluster
+    instructions_per_cycle: int = 100  # of the epilogue, over all lanes of an SM
+    hidden_epilogue: float = 0.7  # the part of a deferred epilogue that the next products hide
     last_stores: float = 1.5  # the last wave's stores take this many times their nominal time
 
     # The Ampere form:

@@ -46,6 +46,10 @@ class Case(ABC, Generic[ConfigT]):
         """If primitives make this kernel: the function that they start from, and their schedule."""
         return None
 
+    def launches(self, config: ConfigT) -> int:
+        """The kernels that one call starts."""
+        return 1
+
     def checks(self, config: ConfigT) -> list[tirx.Stmt]:
         """What the host verifies before it launches this kernel."""
         return []

@@ -9,6 +9,7 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 from tvm.tirx import Buffer, Expr, Var
 
+_PURE = (0, 1)  # the effect kinds of annotations and of pure functions
 _INDEX_TYPES = ("int32", "int64")
 Kinds = type | tuple[type, ...]
 
@@ -60,6 +61,11 @@ def simplify(expr: Expr) -> Expr:
 
 def same(a: Any, b: Any) -> bool:
     return tvm_ffi.structural_equal(a, b)
+
+
+def are_equal(a: Expr | int, b: Expr | int) -> bool:
+    """For integers, however they are written."""
+    return static(simplify(widened(a) - widened(b))) == 0
 
 
 def find(root: Any, kind: Kinds) -> list[Any]:
@@ -206,3 +212,19 @@ _IF_THEN_ELSE = tirx.if_then_else(Var("c", "bool"), 0, 1).op
 
 def buffers_of(root: object) -> list[Buffer]:
     return list(dict.fromkeys(load.source for load in loads(root)))
+
+
+def is_pure(root: Any) -> bool:
+    """Whether all that it calls are built-in functions without effects."""
+    return all(
+        isinstance(call.op, tvm.ir.Op)
+        and call.op.get_attr("TCallEffectKind") in _PURE
+        and isinstance(call.ty, tvm.ir.PrimType)
+        for call in find(root, tvm.ir.Call)
+    )
+
+
+def moving_index(load: TensorLoad) -> list[Expr]:
+    """Without the entries for axes of one element."""
+    pairs = zip(load.indices, load.source.shape, strict=True)
+    return [at for at, size in pairs if static(size) != 1]

@@ -8,7 +8,7 @@ from tirsched.schedules.analysis.product.match import match_product
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.case import Branch
 from tirsched.schedules.core.choice import stored_choice
-from tirsched.schedules.core.declined import Declined, Unsupported
+from tirsched.schedules.core.declined import Declined, Unsupported, require
 from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.core.labels import is_made_by
 from tirsched.schedules.core.rule import TemplateRule
@@ -41,8 +41,9 @@ class Products(TemplateRule):
             if _is_ours(func, GemmCase(gemm, 1, gpu)):
                 raise Unsupported(obstacle)
             gemm = None
-        if gemm and (counts is not None or not gemm.weights.format.gemv_kernel):
+        if gemm and not gemm.suits_gemv:
             return _by_gemm(gemm, gpu)
+        require(not product.gate, "its two products' weights are not plain 16-bit matrices")
         if rows is not None and rows <= MAX_ROWS:
             return [Branch(product.given(True), GemvCase(product, power_of_two(rows), gpu))]
         if gemm is None:

@@ -9,7 +9,8 @@ from tvm import tirx
 from tirsched.schedules.analysis.rowwise.description import VECTOR, RowFunction
 from tirsched.schedules.analysis.rowwise.match import match_rows
 from tirsched.schedules.core import expr as ex
-from tirsched.schedules.core.case import Branch, Case
+from tirsched.schedules.core.case import SYMBOLIC, Branch, Case
+from tirsched.schedules.core.checks import tile_check
 from tirsched.schedules.core.declined import require
 from tirsched.schedules.core.expr import buffers_of
 from tirsched.schedules.core.hardware import WARP, Gpu
@@ -17,13 +18,14 @@ from tirsched.schedules.core.log_format import logged
 from tirsched.schedules.core.rule import TemplateRule
 from tirsched.schedules.rowwise import kernel
 from tirsched.schedules.rowwise.kernel import Layout
+from tirsched.schedules.rowwise.transpose import Transpose, Turned
 from tirsched.tir_kernels._integers import ceil_div, power_of_two, round_up
 from tirsched.tir_kernels._loops import host_check
 from tirsched.tir_kernels._options import MAX_SIZE
 
-_THREADS, _MOST_THREADS = 128, 1024
-_FOLDED_VECTORS = 2  # of a thread, whose registers keep them until the row's result is known
-_WIDEST_FOLD = _MOST_THREADS * _FOLDED_VECTORS * VECTOR
+_THREADS, _MOST_THREADS, _TILE_THREADS = 128, 1024, 256
+_HELD = 16  # a thread's columns, which its registers keep until the row's result is known
+_WIDTHS = (256, 2048)  # a fold over a symbolic width has a kernel up to each, and one beyond
 _ROWS = 4  # of a thread, where they share loads or arithmetic
 _MOST_NODES = 1000  # of an expression that is worth unrolling
 
@@ -31,33 +33,46 @@ _MOST_NODES = 1000  # of an expression that is worth unrolling
 @dataclass(frozen=True)
 class Problem:
     kind: ClassVar[str] = "rowwise"
-    width: int = logged("width")
+    width: int = logged("width")  # or SYMBOLIC
     folds: int = logged("folds", 0)
 
 
 @dataclass(frozen=True)
 class RowCase(Case[Layout]):
     function: RowFunction
+    width: int  # the most columns that it serves, or SYMBOLIC
     gpu: Gpu
+
     config_types = (Layout,)
     family = "RowWise"
 
     @cached_property
     def problem(self) -> Problem:
-        return Problem(self.function.width, len(self.function.folds))
+        return Problem(self.width, len(self.function.folds))
 
     def candidates(self) -> list[Layout]:
-        function, vectors = self.function, self.function.width // VECTOR
-        if not function.folds:
-            # With a static count, rows are merged only while each SM keeps a CTA.
-            count = ex.static(kernel.thread_count(function, Layout(_THREADS, vectors, rows=_ROWS)))
-            last = [ex.static(extent) or _ROWS for extent in function.rows.values()][-1:]
-            many = last >= [_ROWS] and (count is None or count >= _THREADS * self.gpu.sms)
-            return [Layout(_THREADS, vectors, rows=_ROWS if many else 1)]
-        if vectors <= WARP:
-            return [Layout(_THREADS, power_of_two(vectors))]
-        lanes = round_up(ceil_div(vectors, _FOLDED_VECTORS), WARP)
-        return [Layout(lanes if lanes > WARP else _THREADS, lanes, _FOLDED_VECTORS)]
+        return [self._folding() if self.function.folds else self._mapping()]
+
+    def _mapping(self) -> Layout:
+        function, vector = self.function, self.function.vector
+        # Narrow loads are as quick if a thread has more of them under way.
+        vectors = min(max((self.width or _WIDTHS[0]) // vector // WARP, 1), VECTOR // vector)
+        merged = Layout(_THREADS, 0, vectors, _ROWS)
+        # With a static count, rows are merged only while each SM keeps a CTA.
+        count = ex.static(kernel.thread_count(function, merged))
+        last = [ex.static(extent) or _ROWS for extent in function.rows.values()][-1:]
+        many = last >= [_ROWS] and (count is None or count >= _THREADS * self.gpu.sms)
+        return merged if many and vectors == 1 else Layout(_THREADS, 0, vectors)
+
+    def _folding(self) -> Layout:
+        vector = self.function.vector
+        count, held = ceil_div(self.width, vector), min(_HELD // vector, VECTOR)
+        if not 0 < count <= _MOST_THREADS * held:
+            return Layout(_MOST_THREADS, _MOST_THREADS, held, loops=1)
+        if count <= WARP:
+            return Layout(_THREADS, power_of_two(count))
+        lanes = round_up(ceil_div(count, held), WARP)
+        return Layout(lanes if lanes > WARP else _THREADS, lanes, ceil_div(count, lanes))
 
     def fits(self, config: Layout) -> bool:
         return config in self.candidates()
@@ -68,8 +83,8 @@ class RowCase(Case[Layout]):
         checks = {f"the output is too large: it takes over {MAX_SIZE} threads": count <= MAX_SIZE}
         accesses = [*(r.source for r in function.reads), *(w.target for w in function.writes)]
         for tensor in buffers_of([one for one in accesses if ex.used(one, [function.column])]):
-            message = f"{tensor.name} must start at a multiple of {VECTOR} elements"
-            checks[message] = tensor.elem_offset % VECTOR < 1
+            message = f"{tensor.name} must start at a multiple of {function.vector} elements"
+            checks[message] = tensor.elem_offset % function.vector < 1
         return [host_check(ex.simplify(holds), message) for message, holds in checks.items()]
 
     def emit(self, config: Layout) -> None:
@@ -77,8 +92,41 @@ class RowCase(Case[Layout]):
 
     def explain(self, config: Layout) -> dict[str, str]:
         return {
-            "threads": f"{config.threads}, of which {config.lanes} share a row",
+            "threads": str(config.threads)
+            + f", of which {config.lanes} share a row" * bool(config.lanes),
+            "vector": f"{self.function.vector} columns",
             "shared memory": f"{kernel.shared_bytes(self.function, config)} bytes",
+        }
+
+
+@dataclass(frozen=True)
+class TransposeCase(Case[Turned]):
+    transpose: Transpose
+    gpu: Gpu
+
+    config_types = (Turned,)
+    family = "RowWise"
+
+    @cached_property
+    def problem(self) -> Problem:
+        return Problem(ex.static(self.transpose.function.width) or SYMBOLIC)
+
+    def candidates(self) -> list[Turned]:
+        return [Turned(_TILE_THREADS)]
+
+    def fits(self, config: Turned) -> bool:
+        return config in self.candidates()
+
+    def checks(self, config: Turned) -> list[tirx.Stmt]:
+        return [tile_check(self.transpose.ctas)]
+
+    def emit(self, config: Turned) -> None:
+        self.transpose.emit(config, self.gpu)
+
+    def explain(self, config: Turned) -> dict[str, str]:
+        return {
+            "threads": str(config.threads),
+            "shared memory": f"{self.transpose.shared_bytes} bytes",
         }
 
 
@@ -87,9 +135,23 @@ class RowWise(TemplateRule):
 
     def _match(self, func: tirx.PrimFunc, gpu: Gpu) -> list[Branch]:
         function = match_rows(func).for_gpu()
-        narrow = not function.folds or function.width <= _WIDEST_FOLD
-        require(narrow, f"it reduces rows of over {_WIDEST_FOLD} columns")
         values = [*(f.term for f in function.folds), *(w.value for w in function.writes)]
         require(len(ex.find(values, tirx.Expr)) <= _MOST_NODES, "its arithmetic is too long")
-        exists = ex.all_of(extent > 0 for extent in function.rows.values())
-        return [Branch(ex.simplify(exists), RowCase(function, gpu))]
+        require(
+            not function.folds or not function.strided_reads, "it reduces across a tensor's rows"
+        )
+        exists = ex.simplify(
+            ex.all_of(size > 0 for size in (*function.rows.values(), function.width))
+        )
+        if transpose := Transpose.of(function):
+            return [Branch(exists, TransposeCase(transpose, gpu))]
+        width = ex.static(function.width) or SYMBOLIC
+        bounds = () if width or not function.folds else _WIDTHS
+        # Each kernel binds the axes, and so needs variables of its own.
+        short = [
+            Branch(
+                tirx.all(exists, function.width <= n), RowCase(match_rows(func).for_gpu(), n, gpu)
+            )
+            for n in bounds
+        ]
+        return [*short, Branch(exists, RowCase(function, width, gpu))]

@@ -81,15 +81,15 @@ class EpilogueStore:
             Pieces(self._slot(slot, width), lane, WARP).load(source)
         cp_async.commit()
 
-    def take(self, width: int) -> list[Expr]:
-        """What was fetched into the slot that `put` uses next: two words for each block."""
+    def take(self, width: int, first: int, columns: int) -> list[Expr]:
+        """Some columns of what was fetched into `put`'s next slot: two words for each block."""
         cp_async.wait(0)
         launch.sync_warp()
         tile = self._slot(self._strips % self.slots, width)
         reader = SliceReader(tile, "a", self.cta.lane, 0, BAND)
-        words = code.registers("fetched", width // BLOCK * 2)
-        for step in range(width // BAND):
-            reader.read(step, into=[words[4 * step : 4 * step + 4]])
+        words = code.registers("fetched", columns // BLOCK * 2)
+        for step in range(columns // BAND):
+            reader.read(first // BAND + step, into=[words[4 * step : 4 * step + 4]])
         return words
 
     def _slot(self, slot: int, width: int) -> SharedTile:

@@ -141,8 +141,7 @@ class Fragment:
 
     def pin(self) -> None:
         """Keeps the compiler from moving work on these registers across an asynchronous product."""
-        for register in self._each():
-            code.emit(T.cuda.func_call("pin", register, source_code=_PIN))
+        pin(self._each())
 
     def rounded(self, dtype: str, band: int, first: int, width: int) -> list[list[Expr]]:
         """Some columns of a band as `EpilogueStore` takes them: two registers for each block."""
@@ -159,6 +158,12 @@ class Fragment:
             for word, low, high in zip(words, band[::2], band[1::2], strict=True):
                 code.assign(word, halves.pack(dtype, low, high))
         return operand
+
+
+def pin(registers: Iterable[Expr]) -> None:
+    """The compiler then takes them for changed here, and hoists no work on them out of a loop."""
+    for register in registers:
+        code.emit(T.cuda.func_call("pin", register, source_code=_PIN))
 
 
 def empty_operand(bands: int, depth: int, fill: int | None = None) -> Operand:

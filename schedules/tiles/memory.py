@@ -3,11 +3,24 @@
 from collections.abc import Sequence
 
 from tvm import ir, tirx
+from tvm.script import tirx as T
 from tvm.tirx import Expr
 
 from tirsched.schedules.core import code
 from tirsched.schedules.core.code import Value
 from tirsched.schedules.core.expr import dtype_of, static, u32
+
+# TensorIR's own select takes no pointers.
+_EITHER = """template <class T> __device__ __forceinline__ T* either(bool first, T* a, T* b) {
+  return first ? a : b;
+}
+"""
+
+
+def either(condition: Expr, a: Expr, b: Expr) -> Expr:
+    """One of two addresses."""
+    call = T.cuda.func_call("either", condition, a, b, source_code=_EITHER, return_type="handle")
+    return ir.Call(call.op, call.args, ret_ty=a.ty)
 
 
 def _shape(registers: Sequence[Expr]) -> str:
@@ -15,10 +28,11 @@ def _shape(registers: Sequence[Expr]) -> str:
     return kind if len(registers) == 1 else f"v{len(registers)}.{kind}"
 
 
-def load_global(registers: Sequence[Expr], first: ir.TensorLoad, streaming: bool = False) -> None:
-    """`streaming` keeps data that is read once from evicting the rest of L1."""
+def load_global(registers: Sequence[Expr], first: Expr, streaming: bool = False) -> None:
+    """From an element, or an address. `streaming` keeps what is read once from evicting L1."""
+    address = tirx.address_of(first) if isinstance(first, ir.TensorLoad) else first
     hint = ".L1::no_allocate" if streaming else ""
-    code.ptx(f"ld.global{hint}.{_shape(registers)}", *registers, tirx.address_of(first))
+    code.ptx(f"ld.global{hint}.{_shape(registers)}", *registers, address)
 
 
 def store_global(

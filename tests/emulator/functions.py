@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from tirsched.schedules.core.quick import ERFC_TERMS
+
 _TINY = np.float32(2.0**-126)
 
 
@@ -47,6 +49,16 @@ def divide(a, b):
     return _single(a * _single(_to_bits(1 / np.asarray(b, np.float64), 24)))
 
 
+def _quick_tanh(x):
+    formula = _single(1 - divide(2, _single(1 + _ex2(x * 2 * math.log2(math.e)))))
+    return np.where(abs(x) < 0.008, x, formula)
+
+
+def _quick_erfc(x):
+    tail = _ex2(_single(np.polyval(ERFC_TERMS, abs(x))) * abs(x))
+    return np.where(x < 0, 2 - tail, tail)
+
+
 _sin, _cos = _turning(np.sin), _turning(np.cos)
 _ACCURATE = {
     "exp": np.exp, "exp2": np.exp2, "exp10": lambda x: 10**x, "log": np.log, "log2": np.log2,
@@ -77,6 +89,8 @@ BY_NAME = {
     **{f"{name}f": function for name, function in BUILT_IN.items()},
     "__fdiv_rn": np.divide,
     "__fsqrt_rn": np.sqrt,
+    "quick_tanh": _quick_tanh,
+    "quick_erfc": _quick_erfc,
     "__fdividef": divide,
     "divide_full_range": lambda a, b: a * _to_bits(1 / b, 24),
 }

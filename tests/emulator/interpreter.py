@@ -173,6 +173,9 @@ class Compiler:
         return _in_float64(functions.BUILT_IN[name], arguments, _dtype(node))
 
     def _by_name(self, node):
+        if node.args[0].value == "either":
+            first, *sides = map(self.expression, list(node.args)[1:4])
+            return lambda warp: sides[1 - np.unique(each_lane(first(warp))[warp.mask]).item()](warp)
         name = str(node.args[0].value)
         arguments = [self.expression(a) for a in node.args if not isinstance(a, tvm.ir.StringImm)]
         if name in ("release_shared", "pin"):

@@ -16,7 +16,7 @@ from tirsched.tir_kernels._operator import (
 )
 from tirsched.tir_kernels._spec import LABEL, kernel_function
 
-_OPAQUE = 8  # an op pattern that FuseOps leaves alone
+OPAQUE = 8  # an op pattern that FuseOps leaves alone
 
 
 def described(name: str, value: relax.Expr) -> TensorType:
@@ -38,7 +38,7 @@ def kernels_can_run() -> bool:
 def private(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """A kernel that is known by its label must not be fused with its neighbours."""
     func = func.without_attr("global_symbol")
-    return func.with_attr("op_pattern", _OPAQUE) if LABEL in func.attrs else func
+    return func.with_attr("op_pattern", OPAQUE) if LABEL in func.attrs else func
 
 
 def emit(

@@ -8,6 +8,7 @@ import tvm
 import tvm_ffi
 from torch import fx
 from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgument
+from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.numbers import int_oo
 from tvm import relax
 from tvm.relax import op
@@ -25,6 +26,30 @@ from tirsched.tir_kernels._operator import OPERATORS
 _NO_EFFECT = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range")
 _DTYPES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64"
 _DTYPES += " float8_e4m3fn float16 bfloat16 float32 float64"
+
+
+class Refused(ValueError):
+    def __init__(self, node: fx.Node, reason: Exception) -> None:
+        super().__init__(f"program's {_name(node)} ({node.name}) cannot be imported: {reason}")
+        self.node, self.reason = node, str(reason)
+
+
+def import_graph(module: fx.GraphModule, symbols: list[torch.SymInt]) -> tvm.IRModule:
+    """`main` takes the values of `symbols` as a shape, and then the tensors. It returns a tuple."""
+    return _Importer().graph(module, symbols)
+
+
+def obstacle(node: fx.Node) -> str:
+    """What keeps a call from being imported, as far as that shows without trying; "" if nothing."""
+    if not _is_known(node):
+        return "TVM cannot import it"
+    try:
+        for value in tree_leaves([one.meta.get("val") for one in (node, *node.all_input_nodes)]):
+            if isinstance(value, torch.Tensor):
+                _require_plain("each tensor", value)
+    except ValueError as error:
+        return str(error)
+    return ""
 
 
 def import_program(program: torch.export.ExportedProgram, params_as_input: bool) -> tvm.IRModule:
@@ -115,6 +140,16 @@ class _Importer:
         with self.builder.function("main", [*inputs, *weights], attributes, pure):
             results = self._run(program.graph_module, values)
             self.builder.emit_func_output(results[0] if len(results) == 1 else results)
+        return self._finished()
+
+    def graph(self, module: fx.GraphModule, symbols: list[torch.SymInt]) -> tvm.IRModule:
+        sizes = relax.Var("sizes", relax.ShapeType([*map(self.sizes.declare, symbols)]))
+        values = {node: self._parameter(node) for node in module.graph.find_nodes(op="placeholder")}
+        with self.builder.function("main", [sizes, *values.values()]):
+            self.builder.emit_func_output(relax.Tuple(self._run(module, values)))
+        return self._finished()
+
+    def _finished(self) -> tvm.IRModule:
         passes = relax.transform.ConvertToDataflow(1), relax.transform.DeadCodeElimination()
         return tvm.transform.Sequential(list(passes))(self.builder.get())
 
@@ -133,8 +168,7 @@ class _Importer:
                 try:
                     values[node] = self._convert(node, arguments, options)
                 except (ValueError, TypeError, RuntimeError) as error:
-                    message = f"program's {_name(node)} ({node.name}) cannot be imported: {error}"
-                    raise ValueError(message) from error
+                    raise Refused(node, error) from error
         results: Any = fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
         return [
             r if is_tensor(r) else op.null_value() if r is None else relax.prim_value(r)
@@ -159,7 +193,7 @@ class _Importer:
             else options.get(formal.name, formal.default_value)
             for at, formal in enumerate(node.target._schema.arguments)
         }
-        if node.target.namespace == NAMESPACE:
+        if node.target.namespace == NAMESPACE and name not in CONVERTERS:
             return emit(self.builder, OPERATORS[name.partition(".")[0]], **given)
         for tensor in call.results:
             _require_plain("its result", tensor)

@@ -105,7 +105,13 @@ class Expansion:
                 return self.element(stage, index, values)
             return tirx.BufferLoad(load.source, index)
 
-        value = ex.rewrite(ex.substitute(value, values), (ir.Call, tirx.Select), decided)
+        def divided(node: Expr) -> Expr:
+            """A mask may find a sequence's number by division, as an index does."""
+            plain = ex.dtype_of(node) == "int64" and not ex.loads(node)
+            return self.ranges.index(node) if plain else node
+
+        value = ex.rewrite(ex.substitute(value, values), (tirx.FloorDiv, tirx.FloorMod), divided)
+        value = ex.rewrite(value, (ir.Call, tirx.Select), decided)
         return ex.rewrite(value, ir.TensorLoad, inline)
 
     def _term(self, stage: Stage, values: Mapping[Var, Expr], place: Expr) -> Expr:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import tvm
 from tvm import ir, s_tir, tirx
-from tvm.tirx import Buffer, Expr, Stmt, Var
+from tvm.tirx import Expr, Var
 
 from tirsched.schedules.analysis.contraction.sum import Sum, read_sum
 from tirsched.schedules.analysis.split_axes import SplitAxes
@@ -76,10 +76,10 @@ def _rebuilt(func: tirx.PrimFunc, found: Sum, axes: SplitAxes) -> tirx.PrimFunc:
     for name, factor in zip("ab", factors, strict=True):
         own = {axis: extents[axis] for axis in ex.used(factor, extents)}
         operands.append(tirx.BufferLoad(blocks.buffer(name, [*own.values()], found.dtype), [*own]))
-        nests.append(_nest(operands[-1], accurate(factor), own))
+        nests.append(blocks.defining(operands[-1], accurate(factor), own))
     total = tirx.BufferLoad(blocks.buffer("total", [*axes.extents.values()], wide), [*axes.extents])
     term = tirx.Mul(*(ex.cast(wide, operand) for operand in operands))
-    nests.append(_nest(total, total + term, axes.extents, stage.reduce))
+    nests.append(blocks.defining(total, total + term, axes.extents, stage.reduce, ex.cast(wide, 0)))
 
     def from_total(load: ir.TensorLoad) -> Expr:
         if not load.source.same_as(stage.buffer):
@@ -92,29 +92,7 @@ def _rebuilt(func: tirx.PrimFunc, found: Sum, axes: SplitAxes) -> tirx.PrimFunc:
         return ex.cast(ex.dtype_of(load), ex.substitute(total, places))
 
     result = accurate(ex.rewrite(found.result, ir.TensorLoad, from_total))
-    nests.append(_nest(tirx.BufferLoad(output.buffer, output.index), result, output.spatial))
-    return blocks.with_body(func, blocks.sequence(nests), ex.buffers_of([*operands, total]))
-
-
-def _nest(
-    target: ir.TensorLoad, value: Expr, spatial: Mapping[Var, Expr], reduce: Mapping[Var, Expr] = {}
-) -> Stmt:
-    """With iterators of its own."""
-    fresh = {axis: blocks.index_var(axis.name) for axis in (*spatial, *reduce)}
-    target, value = ex.substitute([target, value], fresh)
-    own: Buffer = target.source
-
-    def region(source: Buffer) -> tirx.BufferRegion:
-        first, *others = (load for load in ex.loads(value) if load.source.same_as(source))
-        is_point = all(ex.same(first, other) for other in others) and not ex.loads(first.indices)
-        return blocks.point(source, first.indices) if is_point else blocks.whole(source)
-
-    return blocks.nest(
-        own.name,
-        [(fresh[axis], extent) for axis, extent in spatial.items()],
-        tirx.BufferStore(own, value, target.indices),
-        [region(source) for source in ex.buffers_of(value) if not source.same_as(own)],
-        [blocks.point(own, target.indices)],
-        [(fresh[axis], extent) for axis, extent in reduce.items()],
-        tirx.BufferStore(own, ex.cast(str(own.dtype), 0), target.indices) if reduce else None,
+    nests.append(
+        blocks.defining(tirx.BufferLoad(output.buffer, output.index), result, output.spatial)
     )
+    return blocks.with_body(func, blocks.sequence(nests), ex.buffers_of([*operands, total]))

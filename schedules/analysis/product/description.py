@@ -64,6 +64,8 @@ class Product(Output):
     x: Expr
     w: Expr
     parameters: tuple[Var, ...]  # of the function
+    # A second sum that `result` uses, as a gated activation does, and its weights.
+    gate: tuple[Var, Expr] | None = None
 
     @property
     def inputs(self) -> list[Buffer]:
@@ -81,7 +83,7 @@ class Product(Output):
     def readings(self) -> list["Product"]:
         """With each factor as the weights: first the one along the output's last axis."""
         other = Product(**vars(self.transposed()), x=self.w, w=self.x, parameters=self.parameters)
-        both = [self] if self.gathers else [self, other]
+        both = [self] if self.gathers or self.gate else [self, other]
         return sorted(both, key=lambda one: bool(ex.used(one.out_index[-1:], one.rows.extents)))
 
     def weight_run(self) -> tuple[str, Run | None]:

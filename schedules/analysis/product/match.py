@@ -21,22 +21,28 @@ from tirsched.schedules.core.declined import require
 from tirsched.schedules.core.expr import buffers_of
 from tirsched.tir_kernels._products.gemv import MAX_ROWS
 
+_UNRELATED = "its two sums are not products of one input"
+
 
 def match_product(func: tirx.PrimFunc) -> Product:
     """Raises `Declined` unless `func` is one sum of products with element-wise stages around it."""
     stages = read_stages(func)
     sums = [stage for stage in stages if stage.reduce]
-    require(len(sums) == 1 and len(sums[0].reduce) == 1, "it is not one sum over one axis")
+    plain = len(sums) in (1, 2) and all(len(stage.reduce) == 1 for stage in sums)
+    require(plain, "it is not one sum over one axis")
     outputs = [stage for stage in stages if stage.buffer in set(func.params)]
     require(len(outputs) == 1, "it has not exactly one output")
-    (summed,), (output,) = sums, outputs
+    (summed, *others), (output,) = sums, outputs
     require(ex.static(*summed.reduce.values()), "the sum's length is symbolic or zero")
     require(0 not in map(ex.static, summed.spatial.values()), "the output is empty")
     require(not summed.private_to, "the sum is private to an outer block")
 
-    total = Var("total", "float32")
+    total, gate_total = Var("total", "float32"), Var("gate_total", "float32")
     values = inlined(stages)
-    result, out_index = _epilogue(summed, output, values[output.buffer], total)
+    value = values[output.buffer]
+    for other in others:
+        value = _with_second_sum(summed, other, output, value, gate_total)
+    result, out_index = _epilogue(summed, output, value, total)
     extents = summed.spatial | summed.reduce
     units = {axis: ex.i64(0) for axis, extent in extents.items() if ex.static(extent) == 1}
     extents = {axis: extent for axis, extent in extents.items() if axis not in units}
@@ -65,8 +71,34 @@ def match_product(func: tirx.PrimFunc) -> Product:
     if exists is not None:
         result = ex.substitute(result, {total: tirx.Select(exists, total, ex.cast("float32", 0))})
     out_index = tuple(ex.substitute(at, units) for at in out_index)
-    axes = batch, rows, columns, depth
-    return Product(*axes, total, result, output.buffer, out_index, x, w, (*func.params,))
+    axes, gate = (batch, rows, columns, depth), None
+    for other in others:
+        same_axes = dict.fromkeys(other.spatial, ex.i64(0)) | other.at(list(summed.index))
+        same_axes |= dict(zip(other.reduce, summed.reduce, strict=True))
+        term = _tidy(ex.substitute(_term(other, values[other.buffer]), same_axes), units, extents)
+        weights = [one for one in map(ex.without_widening, (term.a, term.b)) if not ex.same(one, x)]
+        alike = len(weights) == 1 and ex.same(*(ex.used(one, extents) for one in (weights[0], w)))
+        require(alike and exists is None and not outside, _UNRELATED)
+        require_plain_reads(func, weights, output.buffer)
+        gate = gate_total, weights[0]
+    return Product(*axes, total, result, output.buffer, out_index, x, w, (*func.params,), gate)
+
+
+def _with_second_sum(summed: Stage, other: Stage, output: Stage, value: Expr, total: Var) -> Expr:
+    """`value` with `total` for the sum `other`, which must be read just where `summed` is."""
+    sizes = ([stage.buffer.shape, [*stage.reduce.values()]] for stage in (summed, other))
+    require(ex.same(*sizes) and not output.reduce and not other.private_to, _UNRELATED)
+    reads = [x for x in ex.loads(value) if x.source in {summed.buffer, other.buffer}]
+    require(
+        all(ex.same(x.indices, reads[0].indices) for x in reads), "the output mixes several sums"
+    )
+    second = {x: ex.cast(ex.dtype_of(x), total) for x in reads if x.source.same_as(other.buffer)}
+    require(second, _UNRELATED)
+    require(
+        not ex.used([x.indices for x in ex.loads(value)], [other.buffer]),
+        "a tensor is indexed by the sum",
+    )
+    return ex.replace(value, ir.TensorLoad, second)
 
 
 def _term(summed: Stage, update: Expr) -> tirx.Mul:

@@ -7,10 +7,10 @@ from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
 from tirsched.schedules.core.accuracy import accurate
-from tirsched.schedules.core.expr import dtype_of
+from tirsched.schedules.core.expr import dtype_of, moving_index, used
 from tirsched.tir_kernels._options import HALF_DTYPES
 
-VECTOR = 8  # columns that a thread loads and stores together
+VECTOR = 8  # the most columns that a thread loads and stores together
 
 
 class Fold(NamedTuple):
@@ -43,10 +43,16 @@ class RowFunction:
     func: tirx.PrimFunc
     rows: dict[Var, Expr]  # extents, the outermost first
     column: Var
-    width: int
+    width: Expr
     folds: list[Fold]
     writes: list[Write]
     reads: tuple[Read, ...] = ()
+    vector: int = VECTOR  # with 1, any access and any type will do
+
+    @property
+    def strided_reads(self) -> list[Read]:
+        """Those that take neighbouring columns from different rows of their tensor."""
+        return [r for r in self.reads if used(moving_index(r.source)[:-1], [self.column])]
 
     def for_gpu(self) -> "RowFunction":
         rounded = all(dtype_of(write.value) in HALF_DTYPES for write in self.writes)

@@ -5,7 +5,7 @@ import itertools
 from tvm import ir, s_tir, tirx
 from tvm.tirx import Buffer, Expr, Stmt, Var
 
-from tirsched.schedules.analysis.rowwise.description import VECTOR, Fold, RowFunction, Write
+from tirsched.schedules.analysis.rowwise.description import Fold, RowFunction, Write
 from tirsched.schedules.analysis.rowwise.vectors import with_reads
 from tirsched.schedules.analysis.stages import FLOATS, Stage, inlined, read_stages
 from tirsched.schedules.core import expr as ex
@@ -23,13 +23,10 @@ def match_rows(func: tirx.PrimFunc) -> RowFunction:
     return with_reads(_Stages(func, stages).function)
 
 
-def _split(axes: dict[Var, Expr]) -> tuple[dict[Var, Expr], Var, int]:
+def _split(axes: dict[Var, Expr]) -> tuple[dict[Var, Expr], Var, Expr]:
     require(axes and 0 not in map(ex.static, axes.values()), "the output is a scalar or empty")
     *rows, column = axes
-    width = ex.static(axes[column])
-    if not width or width % VECTOR:
-        raise Declined(f"its last axis is not a static multiple of {VECTOR}")
-    return {axis: axes[axis] for axis in rows}, column, width
+    return {axis: axes[axis] for axis in rows}, column, axes[column]
 
 
 class _Stages:
@@ -37,19 +34,24 @@ class _Stages:
 
     def __init__(self, func: tirx.PrimFunc, stages: list[Stage]) -> None:
         outputs = [stage for stage in stages if stage.buffer in set(func.params)]
-        require(len(outputs) == 1, "it has not exactly one output")
-        (output,) = outputs
-        require(not output.reduce, "its output is a reduction")
+        require(outputs, "it has no output")
+        require(not any(stage.reduce for stage in outputs), "its output is a reduction")
         require(not any(stage.private_to for stage in stages), "a buffer is private to a block")
-        axes = {axis: output.spatial[axis] for axis in output.index if isinstance(axis, Var)}
-        self.rows, self.column, self.width = _split(axes)
-        self.units = {axis: ex.i64(0) for axis in output.spatial if axis not in axes}
+        last = outputs[-1]
+        axes = {axis: last.spatial[axis] for axis in last.index if isinstance(axis, Var)}
+        moving = {axis: extent for axis, extent in axes.items() if ex.static(extent) != 1}
+        self.rows, self.column, self.width = _split(moving or axes)
+        index = [at if at in (moving or axes) else ex.i64(0) for at in last.index]
         self.values, self.reductions = inlined(stages), {s.buffer: s for s in stages if s.reduce}
         self.folds: list[tuple[ir.TensorLoad, Fold]] = []
-        value = self._resolved(ex.substitute(self.values[output.buffer], self.units))
-        write = Write(_TRUE, tirx.BufferLoad(output.buffer, list(output.index)), value)
+        writes = []
+        for stage in outputs:
+            require(ex.same(stage.buffer.shape, last.buffer.shape), "its outputs differ in shape")
+            places = dict.fromkeys(stage.spatial, ex.i64(0)) | stage.at(index)
+            value = self._resolved(ex.substitute(self.values[stage.buffer], places))
+            writes.append(Write(_TRUE, tirx.BufferLoad(stage.buffer, index), value))
         folds = [fold for _, fold in self.folds]
-        self.function = RowFunction(func, self.rows, self.column, self.width, folds, [write])
+        self.function = RowFunction(func, self.rows, self.column, self.width, folds, writes)
 
     def _resolved(self, value: Expr) -> Expr:
         folded = {load: self._folded(load) for load in ex.loads(value)}
@@ -61,7 +63,7 @@ class _Stages:
             return load
         index = [ex.simplify(ex.widened(at)) for at in load.indices]
         for at, size in zip(index, stage.buffer.shape, strict=True):
-            own = ex.static(at) == 0 or (at in self.rows and ex.same(self.rows[at], ex.i64(size)))
+            own = ex.static(at) == 0 or (at in self.rows and ex.are_equal(self.rows[at], size))
             require(own, "a reduction is not along each row")
         load = tirx.BufferLoad(stage.buffer, index)
         fold = next((fold for known, fold in self.folds if ex.same(known, load)), None)
@@ -71,8 +73,11 @@ class _Stages:
         return ex.cast(ex.dtype_of(load), fold.result)
 
     def _fold(self, stage: Stage, index: list[Expr]) -> Fold:
-        extents, update = [*map(ex.static, stage.reduce.values())], self.values[stage.buffer]
-        require(extents == [self.width], "a reduction is not along each row")
+        extents, update = [*stage.reduce.values()], self.values[stage.buffer]
+        require(
+            len(extents) == 1 and ex.are_equal(extents[0], self.width),
+            "a reduction is not along each row",
+        )
         known = isinstance(update, tirx.Add | tirx.Max | tirx.Min) and ex.dtype_of(update) in FLOATS
         terms = [s for s in (update.a, update.b) if not stage.is_accumulator(s)] if known else []
         plain = len(terms) == 1 and not any(x.source.same_as(stage.buffer) for x in ex.loads(terms))

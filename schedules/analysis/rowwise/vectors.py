@@ -1,6 +1,8 @@
 """Takes a row function's loads out of its expressions, so that each can be one wide access."""
 
 import dataclasses
+from contextlib import suppress
+from functools import partial
 
 import tvm
 from tvm import ir, tirx
@@ -10,16 +12,24 @@ from tirsched.schedules.analysis.rowwise.description import VECTOR, Read, RowFun
 from tirsched.schedules.analysis.stages import FLOATS, require_plain_elements
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.blocks import index_var
-from tirsched.schedules.core.declined import require
+from tirsched.schedules.core.declined import Declined, require
 
 _TRUE = tirx.const(True, "bool")
 _LIFTED = (ir.TensorLoad, ir.Call, tirx.Select)
 _ORDERS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
-_PURE = (0, 1)  # the effect kinds of annotations and of pure functions
 
 
 def with_reads(function: RowFunction) -> RowFunction:
-    """Raises `Declined` unless every access is to one element a row, or to aligned vectors."""
+    """With the widest vectors for which every access is aligned, or is one element of a row."""
+    width = ex.simplify(function.width)
+    for vector in (VECTOR, VECTOR // 2, VECTOR // 4):
+        if ex.static(ex.simplify(width % vector)) == 0:
+            with suppress(Declined):
+                return _in_vectors(dataclasses.replace(function, vector=vector))
+    return _in_vectors(dataclasses.replace(function, vector=1))
+
+
+def _in_vectors(function: RowFunction) -> RowFunction:
     reader = _Reader(function)
     folds = [fold._replace(term=reader.lift(fold.term, _TRUE)) for fold in function.folds]
     writes = [reader.lift_write(write) for write in function.writes]
@@ -33,12 +43,7 @@ def with_reads(function: RowFunction) -> RowFunction:
 
 
 def _plain(expr: Expr) -> Expr:
-    for call in ex.find(expr, ir.Call):
-        effect = call.op.get_attr("TCallEffectKind") if isinstance(call.op, ir.Op) else None
-        require(
-            effect in _PURE and isinstance(call.ty, ir.PrimType),
-            "it calls a function that has effects",
-        )
+    require(ex.is_pure(expr), "it calls a function that has effects")
     expr = ex.rewrite(expr, tirx.Let, lambda let: ex.substitute(let.body, {let.var: let.value}))
     return ex.rewrite(expr, _ORDERS, _widened)
 
@@ -48,22 +53,18 @@ def _widened(order: Expr) -> Expr:
     return type(order)(ex.widened(order.a), ex.widened(order.b)) if narrow else order
 
 
-def _conjuncts(guard: Expr) -> list[Expr]:
-    return _conjuncts(guard.a) + _conjuncts(guard.b) if isinstance(guard, tirx.And) else [guard]
-
-
-def _by_vectors(order: Expr) -> Expr:
+def _by_vectors(vector: int, order: Expr) -> Expr:
     """The same comparison, in a form from which the simplifier drops the place within a vector."""
     if ex.dtype_of(order.a) != "int64":
         return order
     a, b = order.a, order.b
-    gap = ex.simplify((a - b if isinstance(order, tirx.LT | tirx.GE) else b - a) // VECTOR)
+    gap = ex.simplify((a - b if isinstance(order, tirx.LT | tirx.GE) else b - a) // vector)
     return gap < 0 if isinstance(order, tirx.LT | tirx.GT) else gap >= 0
 
 
 class _Reader:
     def __init__(self, function: RowFunction) -> None:
-        self.column, self.reads = function.column, list[Read]()
+        self.column, self.vector, self.reads = function.column, function.vector, list[Read]()
         # Neither is known when the loads start, nor the same throughout a vector.
         self.late = [fold.result for fold in function.folds]
         self.analyzer = tvm.sym.Analyzer()
@@ -72,7 +73,7 @@ class _Reader:
 
     def lift_write(self, write: Write) -> Write:
         guard = self.lift(write.guard, _TRUE)
-        require(self._is_uniform(guard), f"a store's condition changes within {VECTOR} columns")
+        require(self._is_uniform(guard), "a store's condition depends on a reduction")
         target = self._access(write.target, guard)
         require(ex.used(target, [self.column]), "a store does not follow the last axis")
         return Write(guard, target, self.lift(write.value, guard))
@@ -98,25 +99,25 @@ class _Reader:
     def _access(self, load: ir.TensorLoad, guard: Expr) -> ir.TensorLoad:
         tensor = load.source
         index = [ex.simplify(ex.widened(self.lift(at, guard))) for at in load.indices]
-        require(not ex.used(index, self.late), "an index depends on a column's value")
-        if ex.used(index, [self.column]):
+        require(not ex.used(index, self.late), "an index depends on a reduction")
+        if self.vector > 1 and ex.used(index, [self.column]):
             first = ex.simplify(index[-1] - self.column)
             require(not ex.used([*index[:-1], first], [self.column]), "a tensor is transposed")
             aligned = all(
-                self.analyzer.can_prove(n % VECTOR == 0) for n in (first, tensor.shape[-1])
+                self.analyzer.can_prove(n % self.vector == 0) for n in (first, tensor.shape[-1])
             )
-            require(aligned, f"a row does not start at a multiple of {VECTOR} elements")
+            require(aligned, "a row does not start at a whole vector")
             require(str(tensor.dtype) in FLOATS, "a row is not float16, bfloat16 or float32")
         return tirx.BufferLoad(tensor, index)
 
     def _read(self, load: ir.TensorLoad, guard: Expr) -> Var:
         if not self._is_uniform(guard):  # the rest of it must then keep the load in bounds
-            guard = ex.all_of(filter(self._is_uniform, _conjuncts(guard)))
+            guard = ex.all_of(filter(self._is_uniform, ex.conjuncts(guard)))
             places = zip(load.indices, load.source.shape, strict=True)
             inside = ex.all_of(tirx.all(at >= 0, at < ex.i64(size)) for at, size in places)
             with self.analyzer.constraint_scope(guard):
                 safe = self.analyzer.can_prove(inside)
-            require(safe, f"a load's condition changes within {VECTOR} columns")
+            require(safe, "a load's condition depends on a reduction")
         guard = ex.simplify(guard)
         for at, read in enumerate(self.reads):
             if not ex.same(read.source, load):
@@ -128,14 +129,18 @@ class _Reader:
                 self.reads[at] = read._replace(guard=ex.simplify(tirx.any(read.guard, guard)))
                 return read.value
         self.reads.append(Read(Var("read", ex.dtype_of(load)), load, guard))
-        if ex.used(load, [self.column]):
+        if self.vector > 1 and ex.used(load, [self.column]):
             self.late.append(self.reads[-1].value)
         return self.reads[-1].value
 
     def _is_uniform(self, guard: Expr) -> bool:
         if ex.used(guard, self.late):
             return False
-        first = index_var("vector") * VECTOR
-        each = [ex.substitute(guard, {self.column: first + at}) for at in range(VECTOR)]
-        each = [ex.simplify(ex.rewrite(one, _ORDERS, _by_vectors)) for one in each]
+        if self.vector == 1 or not ex.used(guard, [self.column]):
+            return True
+        first = index_var("vector") * self.vector
+        each = [ex.substitute(guard, {self.column: first + at}) for at in range(self.vector)]
+        each = [
+            ex.simplify(ex.rewrite(one, _ORDERS, partial(_by_vectors, self.vector))) for one in each
+        ]
         return all(ex.same(one, each[0]) for one in each)

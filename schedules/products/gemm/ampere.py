@@ -8,6 +8,7 @@ from tvm.tirx import Expr
 
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
+from tirsched.schedules.core.axes import Axes
 from tirsched.schedules.core.code import Value
 from tirsched.schedules.core.expr import buffers_of
 from tirsched.schedules.core.hardware import WARP, Gpu
@@ -45,16 +46,22 @@ class Kernel:
             self.gpu, self.tiling.most_tiles, config.threads, size, self.ctas_per_sm
         ) as cta:
             self.cta, self.stages = cta, cta.shared(size, shared.ALIGNMENT)
-            read = [*plainly_read(gemm), *buffers_of([gemm.left.values, gemm.right.values])]
+            read = [
+                *plainly_read(gemm),
+                *buffers_of([gemm.left.values, gemm.right.values, gemm.product.gate]),
+            ]
             cta.await_previous_kernel(read)
             warps = config.warp_rows * config.warp_columns
-            rows, columns = config.rows // config.warp_rows, config.columns // config.warp_columns
+            rows = config.rows // config.warp_rows
+            columns = config.columns // config.warp_columns // len(gemm.totals)
             row, column = (
                 cta.warp % config.warp_rows * rows,
                 cta.warp % warps // config.warp_rows * columns,
             )
             part = cta.warp // warps if config.split > 1 else ex.i32(0)
-            sums = Fragment.empty(rows // BAND, columns, cta.lane, row, column)
+            sums = [
+                Fragment.empty(rows // BAND, columns, cta.lane, row, column) for _ in gemm.totals
+            ]
             epilogue = Epilogue(
                 self.gemm,
                 self.tiling,
@@ -63,13 +70,13 @@ class Kernel:
                 2,
             )
             with self.tiling.each(cta.index, None) as tile:
-                epilogue.prefetch(sums, tile)
+                epilogue.prefetch(sums[0], tile)
                 self._multiply(sums, tile, part)
                 cta.sync()
                 if config.split > 1:
                     threads = warps * WARP
-                    sums = reduce_splits(
-                        sums,
+                    sums[0] = reduce_splits(
+                        sums[0],
                         config.split,
                         part,
                         cta.thread % threads,
@@ -82,10 +89,11 @@ class Kernel:
                 epilogue.store(sums, tile)
                 epilogue.writer.drain()
 
-    def _multiply(self, sums: Fragment, tile: Tile, part: Expr) -> None:
-        gemm, config, cta = self.gemm, self.config, self.cta
+    def _multiply(self, totals: list[Fragment], tile: Tile, part: Expr) -> None:
+        gemm, config, cta, sums = self.gemm, self.config, self.cta, totals[0]
         left, right = self.problem.tiles(config, self.stages)
-        pieces = [cp_async.Pieces(operand, cta.thread, cta.threads) for operand in (left, right)]
+        rights = self.problem.by_sum(right)
+        pieces = [cp_async.Pieces(operand, cta.thread, cta.threads) for operand in (left, *rights)]
         depth, weights, scales = config.depth // config.split, None, None
         if gemm.weights_left:
             weights = Dequantiser(gemm.weights.format, gemm.dtype, left, sums, part * depth)
@@ -93,17 +101,20 @@ class Kernel:
         rows, side = len(sums.bands) * BAND, "b_transposed" if gemm.right_transposed else "b"
         readers: list[Dequantiser | mma.SliceReader] = [
             weights or mma.SliceReader(left, "a", cta.lane, sums.first_row, rows, part * depth),
-            mma.SliceReader(right, side, cta.lane, sums.first_column, sums.columns, part * depth),
+            *(
+                mma.SliceReader(one, side, cta.lane, sums.first_column, sums.columns, part * depth)
+                for one in rights
+            ),
         ]
         steps = code.select(tile.has_terms, ceil_div(self.gemm.product.k, config.depth), 0)
         size, slices = self.problem.stage_bytes(config), depth // 16
 
         def fetch(step: Value, offset: Value) -> None:
             with code.when(step < steps):
-                for operand, source in zip(
-                    pieces, self._sources(tile, step * config.depth), strict=True
-                ):
-                    operand.load(source, offset)
+                pieces[0].load(self._left(tile, step * config.depth), offset)
+                for number, column in gemm.each_part(tile.column):
+                    for into, matrix in zip(pieces[1:], gemm.right_matrices[number], strict=True):
+                        into.load(self._right(*matrix, tile.b, column, step * config.depth), offset)
             cp_async.commit()
 
         def read(index: int) -> None:
@@ -114,7 +125,8 @@ class Kernel:
 
         with code.loop(config.stages - 1, "first_steps") as step:
             fetch(step, step * size)
-        sums.fill(0.0)
+        for one in totals:
+            one.fill(0.0)
         buffered = [[reader.empty() for reader in readers] for _ in range(2)]
         reading, writing = (
             code.variable("reading", 0),
@@ -137,29 +149,37 @@ class Kernel:
                 read((index + 1) % slices)
                 if index == 0:
                     fetch(step + (config.stages - 1), writing)
-                mma.multiply(self.gemm.dtype, sums, *buffered[index % 2])
+                a, *others = buffered[index % 2]
+                for one, b in zip(totals, others, strict=True):
+                    mma.multiply(self.gemm.dtype, one, a, b)
 
-    def _sources(self, tile: Tile, depth: Value) -> tuple[cp_async.GlobalTile, cp_async.GlobalTile]:
-        """Of the left and the right operand, from `depth` on."""
-        gemm, output = self.gemm, self.gemm.output
+    def _depths_from(self, depth: Value) -> Value | None:
+        k = self.gemm.output.k
+        return None if k % self.config.depth == 0 else k - depth
+
+    def _left(self, tile: Tile, depth: Value) -> cp_async.GlobalTile:
+        gemm, output, depths = self.gemm, self.gemm.output, self._depths_from(depth)
         rows = None if self.tiling.rows_are_whole else tile.row_end - tile.row
-        whole_columns = self.tiling.columns_are_whole
-        columns = None if whole_columns else ex.i32(output.columns.size) - tile.column
-        depths = None if output.k % self.config.depth == 0 else output.k - depth
         per_item = 16 // gemm.left.format.bits  # a shared tile counts 16-bit items
 
-        def left(i: Value, item: Value) -> Expr:
+        def element(i: Value, item: Value) -> Expr:
             k = ex.i64(depth) + item * per_item
             return output.at(gemm.left.values, tile.b, i=tile.row + i, k=k)
 
-        def right(j: Value, k: Value) -> Expr:
-            return output.at(gemm.right.values, tile.b, j=tile.column + j, k=ex.i64(depth) + k)
-
-        items = None if depths is None else depths // per_item
         aligned = gemm.weights_left or dense_along(gemm.left.values, output.depth)
-        along = output.columns if gemm.right_transposed else output.depth
-        other = cp_async.GlobalTile(right, columns, depths, dense_along(gemm.right.values, along))
-        return (
-            cp_async.GlobalTile(left, rows, items, aligned),
-            other.transposed() if gemm.right_transposed else other,
+        return cp_async.GlobalTile(
+            element, rows, None if depths is None else depths // per_item, aligned
         )
+
+    def _right(
+        self, value: Expr, own: Axes, b: Expr, column: Expr, depth: Value
+    ) -> cp_async.GlobalTile:
+        output, transposed = self.gemm.output, self.gemm.right_transposed
+        columns = None if self.tiling.columns_are_whole else ex.i32(own.size) - column
+
+        def element(j: Value, k: Value) -> Expr:
+            return output.at(value, b, j=column + j, k=ex.i64(depth) + k)
+
+        aligned = dense_along(value, own if transposed else output.depth)
+        source = cp_async.GlobalTile(element, columns, self._depths_from(depth), aligned)
+        return source.transposed() if transposed else source

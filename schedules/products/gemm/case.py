@@ -1,6 +1,6 @@
 """One kernel of a GEMM: its candidates, and its code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from tirsched.schedules.products.gemm import ampere, hopper, resources
 from tirsched.schedules.products.gemm.candidates import candidates
 from tirsched.schedules.products.gemm.description import Gemm
 from tirsched.schedules.products.gemm.legality import fits
-from tirsched.schedules.products.gemm.problem import Config, Mma, Problem, Wgmma
+from tirsched.schedules.products.gemm.problem import Config, Fusion, Mma, Problem, Wgmma
 from tirsched.schedules.products.gemm.timing import estimate_us
 from tirsched.schedules.products.stand_ins import reads_alike
 from tirsched.schedules.tiles.roles import consumer_registers
@@ -31,6 +31,10 @@ class GemmCase(Case[Config]):
     @cached_property
     def problem(self) -> Problem:
         return self.gemm.describe(self.m)
+
+    def similar_problems(self) -> list[Problem]:
+        plain = replace(self.problem, fusion=Fusion())
+        return [plain] * (plain != self.problem)
 
     def candidates(self) -> list[Config]:
         return candidates(self.problem, self.m, self.gpu)

@@ -1,57 +1,66 @@
 """A finished tile waits in registers, and leaves while the next one's products run.
 
-If the epilogue begins by rounding the sums, the rest of it waits too: activation and residual.
+What follows the epilogue's first rounding waits too: activation and residual.
 """
 
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from tvm import tirx
 from tvm.tirx import Expr
 
 from tirsched.schedules.core import code
+from tirsched.schedules.core import expr as ex
 from tirsched.schedules.products.gemm.epilogue import Epilogue, Strip, strip_places
-from tirsched.schedules.tiles import halves
-from tirsched.schedules.tiles.fragment import BLOCK, Fragment
+from tirsched.schedules.products.gemm.formulas import Formula
+from tirsched.schedules.tiles.fragment import BLOCK, Fragment, pin
 from tirsched.schedules.tiles.scheduler import Tile
 
-_STEPS = 2  # which outlast a load from L2, or one strip's arithmetic
+_STEPS = 2  # which outlast a load from L2, or one strip's store
+_WHOLE = 64  # columns of a strip
+_LIGHT = 6  # instructions for each output
 
 
 class Deferred:
     """It leaves in parts, each of which fills the store's slots once and so never waits."""
 
-    def __init__(self, epilogue: Epilogue, sums: Fragment) -> None:
-        self.epilogue, self.sums = epilogue, sums
+    def __init__(self, epilogue: Epilogue, sums: list[Fragment], steps: int) -> None:
+        self.epilogue, self.sums, self.later = epilogue, sums, epilogue.formulas.later
         self.place = code.registers("waiting", 4, "int32", -1)
-        self.tile, self.unfinished = Tile(*self.place), epilogue.rounds_first
+        self.tile = Tile(*self.place)
         self.strips = [
-            Strip(band, first, width, code.registers("held", width // BLOCK * 2, fill=0))
-            for band, first, width in strip_places(sums)
+            [
+                Strip(band, first, width, code.registers("held", width // BLOCK * 2, fill=0))
+                for _ in epilogue.formulas.first.values
+            ]
+            for band, first, width in strip_places(sums[0])
         ]
-        in_pairs = not epilogue.transposed and sums.columns % (2 * BLOCK) == 0
-        self.fetches = bool(self.unfinished and epilogue.residual and in_pairs)
+        in_pairs = not epilogue.transposed and sums[0].columns % (2 * BLOCK) == 0
+        self.fetched = epilogue.residual if self.later and in_pairs else None
+        # A heavy epilogue goes in the narrowest pieces for which the next sum has steps enough.
+        columns, heavy = (
+            len(sums[0].bands) * sums[0].columns,
+            self.later and self.later.work > _LIGHT,
+        )
+        self._piece = 16 if heavy and columns // 16 < steps else 32 if heavy else _WHOLE
 
     def hold(self, tile: Tile) -> None:
-        if self.unfinished:
-            for strip in self.strips:
-                self._round(self.unfinished, strip)
-        else:
-            for held, strip in zip(self.strips, self.epilogue.strips(self.sums, tile), strict=True):
-                code.copy_registers(held.registers, strip.registers)
+        made = self.epilogue.first_strips(self.sums, tile, [self.epilogue.formulas.first])
+        for held, (strips, _) in zip(self.strips, made, strict=True):
+            for into, strip in zip(held, strips, strict=True):
+                code.copy_registers(into.registers, strip.registers)
         for target, value in zip(
             self.place, (tile.b, tile.row, tile.column, tile.row_end), strict=True
         ):
             code.assign(target, value)
 
-    def _round(self, dtype: str, into: Strip) -> None:
-        sums = self.sums.column_range(into.first, into.width).bands[into.band]
-        with code.unrolled(len(into.registers), "pair") as at:
-            pair = halves.pack(dtype, code.nth(sums, at * 2), code.nth(sums, at * 2 + 1))
-            code.assign(code.nth(into.registers, at), pair)
-
     def leave_at(self, step: Expr | int, onward: bool = False) -> None:
         """Does what is due at `step`, or `onward` from it everything."""
         due = 0
+        if onward and self._piece < _WHOLE:  # in a loop, or ptxas would do all pieces at once
+            left = ex.simplify(tirx.max(sum(steps for _, steps in self._work()) - ex.i32(step), 0))
+            with code.loop(left, "piece", unroll=False) as piece, code.when(left > 0):
+                return self.leave_at(step + piece)
         for work, steps in self._work():
             with code.when(step <= due if onward else step == due), code.when(self.tile.b >= 0):
                 work()
@@ -63,22 +72,41 @@ class Deferred:
         for first in range(0, len(self.strips), writer.slots):
             part = self.strips[first : first + writer.slots]
             writer.begin_tile()
-            if self.fetches:
-                yield partial(self._fetch, part), _STEPS
-            if self.unfinished:
-                yield from ((partial(self._finish, strip), _STEPS) for strip in part)
-            else:
-                yield partial(self._put, part), 1
+            if self.fetched:
+                yield partial(self._fetch, [strips[0] for strips in part]), _STEPS
+            if not self.later:
+                yield partial(self._put, [strips[0] for strips in part]), 1
+                continue
+            for strips in part:
+                width = strips[0].width
+                each = min(self._piece, width)
+                for column in range(0, width, each):
+                    yield (
+                        partial(self._finish, self.later, strips, column, each),
+                        _STEPS if each == width else 1,
+                    )
 
     def _fetch(self, part: list[Strip]) -> None:
-        place = partial(self.epilogue.residual_at, self.sums, self.tile)
+        place = partial(self.epilogue.residual_at, self.sums[0], self.tile)
         self.epilogue.writer.fetch([(place(strip), strip.width) for strip in part])
 
-    def _finish(self, strip: Strip) -> None:
-        writer = self.epilogue.writer
-        residual = strip._replace(registers=writer.take(strip.width)) if self.fetches else None
-        self._put([self.epilogue.finished(self.sums, self.tile, strip, residual)])
+    def _finish(self, later: Formula, strips: list[Strip], column: int, width: int) -> None:
+        """Some columns' results take the place of their sums. The last ones send the strip off.
+
+        A longer piece of work would leave the tensor cores idle, and take more registers.
+        """
+        epilogue, words = self.epilogue, slice(column // BLOCK * 2, (column + width) // BLOCK * 2)
+        pieces = [Strip(s.band, s.first + column, width, s.registers[words]) for s in strips]
+        others = [one for one in later.inputs if one is not self.fetched]
+        loaded = epilogue.load(others, self.sums[0], self.tile, pieces[0][:3])
+        if self.fetched:
+            loaded[self.fetched.name] = epilogue.writer.take(strips[0].width, column, width)
+        pin([word for piece in pieces for word in piece.registers])
+        result = epilogue.finished(self.sums[0], self.tile, pieces, loaded)
+        code.copy_registers(pieces[0].registers, result.registers)
+        if column + width == strips[0].width:
+            self._put(strips[:1])
 
     def _put(self, part: list[Strip]) -> None:
         for strip in part:
-            self.epilogue.put(self.sums, self.tile, strip)
+            self.epilogue.put(self.sums[0], self.tile, strip)

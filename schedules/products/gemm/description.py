@@ -1,16 +1,22 @@
 """A product as the tensor cores take it."""
 
+import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from tvm.tirx import Buffer
+from tvm.tirx import Buffer, Expr, Var
 
 from tirsched.schedules.analysis.product.description import Output, Product
+from tirsched.schedules.analysis.product.parts import Part, parts_of
+from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.axes import Axes
 from tirsched.schedules.core.case import SYMBOLIC
 from tirsched.schedules.core.runs import dense_along, is_constant_over
-from tirsched.schedules.products.gemm.problem import Problem
+from tirsched.schedules.products.gemm.formulas import Formulas, formulas_of
+from tirsched.schedules.products.gemm.problem import Fusion, Problem
 from tirsched.schedules.tiles import tma
 from tirsched.schedules.tiles.formats import FORMATS
 from tirsched.schedules.tiles.formats.dense import Dense
@@ -19,6 +25,8 @@ from tirsched.schedules.tiles.formats.fp8 import Fp8
 from tirsched.schedules.tiles.scheduler import GroupedTiling, Tiling
 from tirsched.tir_kernels._integers import power_of_two
 from tirsched.tir_kernels._products.quantize import FP8, FP8_BLOCK, INT4_GROUPS
+
+_GRAIN = 32  # columns, of which the narrowest tile of either form has a whole number
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,50 @@ class Gemm:
         """Whether the right operand lies [k, n]."""
         return isinstance(self.weights.format, Dense) and self.product.weight_run()[0] == "kn"
 
+    @cached_property
+    def parts(self) -> list[Part]:
+        """Of weights that lie in several tensors, if each can be copied as it lies."""
+        product = self.product
+        parts = (
+            parts_of(product.w, product.columns) if isinstance(self.weights.format, Dense) else []
+        )
+        along = (part.columns if self.right_transposed else product.depth for part in parts)
+        plain = all(map(dense_along, (part.restricted(product.w) for part in parts), along))
+        return (
+            parts
+            if plain and not product.gate and all(p.first % _GRAIN == 0 for p in parts)
+            else []
+        )
+
+    @cached_property
+    def right_matrices(self) -> list[list[tuple[Expr, Axes]]]:
+        """For each part, and then for each sum: the right operand's element, and its columns."""
+        if self.parts:
+            return [[(part.restricted(self.product.w), part.columns)] for part in self.parts]
+        values = [self.right.values, *(self.product.gate or ())[1:]]
+        return [[(value, self.output.columns) for value in values]]
+
+    @property
+    def totals(self) -> list[Var]:
+        return [self.product.total, *(self.product.gate or ())[:1]]
+
+    def in_part(self, number: int, column: Expr) -> Expr:
+        ends = [column < later.first for later in self.parts[number + 1 : number + 2]]
+        return ex.all_of([number == 0 or column >= self.parts[number].first, *ends])
+
+    def each_part(self, column: Expr) -> Iterator[tuple[int, Expr]]:
+        """Each part's number and `column` within it, under the condition that it lies there."""
+        if not self.parts:
+            yield 0, column
+        for at, part in enumerate(self.parts):
+            with code.when(self.in_part(at, column)):
+                yield at, column - part.first
+
+    @property
+    def suits_gemv(self) -> bool:
+        single = self.counts is None and not self.parts and not self.product.gate
+        return single and bool(self.weights.format.gemv_kernel)
+
     @property
     def suits_contraction_rule(self) -> bool:
         """Whether the left operand lies [k, m], which only that rule reads in whole pieces.
@@ -80,20 +132,31 @@ class Gemm:
         return plain and dense_along(left, product.rows) and outputs >= 64 * product.k
 
     @cached_property
-    def layouts(self) -> tuple[tma.Layout | None, tma.Layout | None]:
-        """Of the left and the right operand, where TMA can address them."""
+    def layouts(self) -> list[tma.Layout | None]:
+        """Of the left operand and then of `right_matrices`, where TMA can address them."""
 
-        def layout(factor: Factor, rows: Axes, columns: Axes) -> tma.Layout | None:
-            if factor.format.bits < 16:
-                return tma.layout_in_items(factor.values, rows)
-            return tma.layout_of(factor.values, rows, columns)
+        def layout(bits: int, value: Expr, rows: Axes, columns: Axes) -> tma.Layout | None:
+            return (
+                tma.layout_in_items(value, rows)
+                if bits < 16
+                else tma.layout_of(value, rows, columns)
+            )
 
-        output = self.output
-        axes = (output.columns, output.depth)[:: -1 if self.right_transposed else 1]
-        return layout(self.left, output.rows, output.depth), layout(self.right, *axes)
+        depth, order = self.output.depth, -1 if self.right_transposed else 1
+        right = (
+            layout(self.right.format.bits, value, *(columns, depth)[::order])
+            for value, columns in itertools.chain(*self.right_matrices)
+        )
+        return [layout(self.left.format.bits, self.left.values, self.output.rows, depth), *right]
+
+    @cached_property
+    def formulas(self) -> Formulas:
+        return formulas_of(self.output, self.totals, self.parts)
 
     def tiling(self, rows: int, columns: int, band: int) -> Tiling:
+        """`columns` counts those of both sums, if there are two."""
         sizes = (self.output.batch.size, self.output.rows.size, self.output.columns.size)
+        columns //= len(self.totals)
         if self.counts is None:
             return Tiling(*sizes, rows, columns, band)
         return GroupedTiling(*sizes, rows, columns, band, self.counts)
@@ -101,7 +164,7 @@ class Gemm:
     def describe(self, m: int) -> Problem:
         return Problem(
             m=power_of_two(m),
-            n=ex.static(self.product.columns.size) or SYMBOLIC,
+            n=ex.static(self.product.columns.size * len(self.totals)) or SYMBOLIC,
             k=self.product.k,
             dtype=self.dtype,
             batch=ex.static(self.product.batch.size) or SYMBOLIC,
@@ -109,6 +172,11 @@ class Gemm:
             tma=None not in self.layouts,
             grouped=self.counts is not None,
             weights=self.weights.format,
+            fusion=Fusion(
+                len(self.totals),
+                math.gcd(*(part.first for part in self.parts)),
+                *self.formulas.cost,
+            ),
         )
 
 
@@ -126,6 +194,11 @@ def _has_kernel(gemm: Gemm) -> bool:
     activations, weights, product = gemm.activations, gemm.weights, gemm.product
     if gemm.dtype == FP8 and None in gemm.layouts:  # only the Hopper form multiplies fp8
         return False
+    if product.gate:
+        along = product.columns if gemm.right_transposed else product.depth
+        matrices = product.w, product.gate[1]
+        alike = all(dense_along(w, along) and ex.dtype_of(w) == gemm.dtype for w in matrices)
+        return alike and isinstance(activations.format, Dense)
     if gemm.weights_left:
         plain = gemm.dtype == FP8 or dense_along(activations.values, product.depth)
         return plain and not activations.scales and weights.format.group in INT4_GROUPS

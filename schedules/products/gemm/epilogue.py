@@ -1,6 +1,7 @@
 """From a tile of float32 sums to the output, through the user's element-wise work."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,18 +13,20 @@ from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.expr import buffers_of
 from tirsched.schedules.core.hardware import WARP
-from tirsched.schedules.core.runs import Run, dense_along, run_along
+from tirsched.schedules.core.runs import dense_along
 from tirsched.schedules.products.gemm.description import Gemm
+from tirsched.schedules.products.gemm.formulas import Formula, Input, is_direct
 from tirsched.schedules.tiles import epilogue_store, halves, launch, memory, tma
 from tirsched.schedules.tiles.cp_async import GlobalTile
 from tirsched.schedules.tiles.fragment import BAND, BLOCK, Fragment
 from tirsched.schedules.tiles.scheduler import Tile, Tiling
 from tirsched.schedules.tiles.shared import SharedTile
-from tirsched.tir_kernels._options import HALF_DTYPES
 
 _Place = tuple[int, int, int]  # a strip's band, first column and width
-_Loaded = list[list[Expr]]  # for each input, the words of a strip: by block, and then by half
-_Totals = list[dict[Var, Expr]]  # a block's four sums, under the names that the result has for them
+_Loaded = dict[Var, list[Expr]]  # for each input, the words of a strip: by block, and then by half
+_Known = Callable[
+    [Expr], list[dict[Var, Expr]]
+]  # what a formula starts from, in a block's four places
 _SUMS_BESIDE_TWO_STRIPS = 128  # with more sums, two strips of a residual would spill registers
 
 
@@ -54,19 +57,6 @@ def _corner(sums: Fragment, tile: Tile, strip: Strip) -> tuple[Expr, Expr]:
     )
 
 
-def _with_roundings_named(result: Expr, total: Var) -> tuple[Expr, dict[str, Var]]:
-    """With a variable wherever `result` goes on working with `total` rounded to 16 bits."""
-    rounded: dict[str, Var] = {}
-
-    def name(cast: tirx.Cast) -> Expr:
-        dtype = ex.dtype_of(cast)
-        if cast.same_as(result) or not cast.value.same_as(total) or dtype not in HALF_DTYPES:
-            return cast
-        return rounded.setdefault(dtype, Var("rounded", dtype))
-
-    return ex.rewrite(result, tirx.Cast, name), rounded
-
-
 def plainly_read(gemm: Gemm) -> list[Buffer]:
     terms = [gemm.output.result, *gemm.left.scales, *gemm.right.scales]
     return [*buffers_of(terms), *([] if gemm.counts is None else [gemm.counts])]
@@ -79,10 +69,7 @@ class Epilogue:
         self.transposed = gemm.weights_left
         axes = self._as_stored(output.rows, output.columns)
         self.wide = dense_along(output.element, axes[1])
-        out = run_along(output.element, output.columns)
-        # Two float32 columns of each of four lanes fill a sector, so they are stored directly.
-        paired = out is not None and out.alignment >= 8 and not self.transposed
-        self.direct = paired and str(output.out.dtype) == "float32"
+        self.direct = is_direct(output) and not self.transposed
         self.layout = None
         if self.wide and cta.gpu.hopper:
             self.layout = tma.layout_of(output.element, *axes)
@@ -90,77 +77,83 @@ class Epilogue:
             cta, base, slots, self.layout is not None, self.transposed
         )
         self.maps = tma.StripStores(cta, self.layout)
-        self.inputs = self._paired_inputs()
-        by_row = (run for run in self.inputs if ex.used(run.load, output.rows.extents))
-        self.residual = next((r for r in by_row if dense_along(r.load, output.columns)), None)
-        self.result, self.rounded = _with_roundings_named(output.result, output.total)
-
-    @property
-    def rounds_first(self) -> str | None:
-        """The 16-bit type that the sums are rounded to, if all further work starts from that."""
-        only_rounded = len(self.rounded) == 1 and not ex.used(self.result, [self.output.total])
-        return next(iter(self.rounded)) if only_rounded else None
+        self.formulas = gemm.formulas
+        by_row = (one for one in self.formulas.all[-1].inputs if one.by_row)
+        self.residual = next((r for r in by_row if dense_along(r.run.load, output.columns)), None)
 
     def _as_stored(self, row: Any, column: Any) -> tuple[Any, Any]:
         return (column, row) if self.transposed else (row, column)
 
-    def _paired_inputs(self) -> list[Run]:
-        """Inputs such as a bias or a residual, of which a lane can load its two columns at once."""
-        if not (self.wide or self.direct) or ex.is_conditional(self.output.result):
-            return []
-        runs = (run_along(load, self.output.columns) for load in ex.loads(self.output.result))
-        usable = [
-            r for r in runs if r and r.repeat == 1 and 4 <= 2 * r.item_bytes <= min(r.alignment, 8)
-        ]
-        return [
-            r
-            for at, r in enumerate(usable)
-            if not any(ex.same(r.load, o.load) for o in usable[:at])
-        ]
-
     def prefetch(self, sums: Fragment, tile: Tile) -> None:
         """Brings a residual into L2 while the sums are computed."""
-        for run in self.inputs:
-            if ex.used(run.load, self.output.rows.extents):
-                line = 128 // run.item_bytes
-                for band in range(len(sums.bands)):
-                    for first in range(0, sums.columns, line * WARP // BAND):
-                        row = sums.band_row(band) + sums.lane % BAND
-                        column = sums.first_column + first + sums.lane // BAND * line
-                        load = self.output.at(run.load, tile.b, *self._clamped(tile, row, column))
-                        code.ptx("prefetch.global.L2", tirx.address_of(load))
+        for run in (
+            one.run for formula in self.formulas.all for one in formula.inputs if one.by_row
+        ):
+            line = 128 // run.item_bytes
+            for band in range(len(sums.bands)):
+                for first in range(0, sums.columns, line * WARP // BAND):
+                    row = sums.band_row(band) + sums.lane % BAND
+                    column = sums.first_column + first + sums.lane // BAND * line
+                    load = self.output.at(run.load, tile.b, *self._clamped(tile, row, column))
+                    code.ptx("prefetch.global.L2", tirx.address_of(load))
 
-    def store(self, sums: Fragment, tile: Tile) -> None:
+    def store(self, sums: list[Fragment], tile: Tile) -> None:
+        """`sums` has a fragment for each of the product's totals, as it has throughout."""
         if not (self.wide or self.direct):
             return self._store_elements(sums, tile)
-        for strip in self.strips(sums, tile):
-            (self.put if self.wide else self._store_pairs)(sums, tile, strip)
+        for strips, loaded in self.first_strips(sums, tile, self.formulas.all):
+            strip = (
+                self.finished(sums[0], tile, strips, loaded) if self.formulas.later else strips[0]
+            )
+            (self.put if self.wide else self._store_pairs)(sums[0], tile, strip)
 
-    def strips(self, sums: Fragment, tile: Tile) -> Iterator[Strip]:
-        places, loaded = strip_places(sums), list[_Loaded]()
+    def first_strips(
+        self, sums: list[Fragment], tile: Tile, formulas: list[Formula]
+    ) -> Iterator[tuple[list[Strip], _Loaded]]:
+        """The first formula's values at each place, and the inputs of `formulas` there."""
+
+        def totals(place: _Place, block: Expr) -> list[dict[Var, Expr]]:
+            band, first, width = place
+            blocks = (one.column_range(first, width).block_at(band, block) for one in sums)
+            return [
+                dict(zip(self.gemm.totals, four, strict=True)) for four in zip(*blocks, strict=True)
+            ]
+
+        places, loaded = strip_places(sums[0]), list[_Loaded]()
+        inputs = [one for formula in formulas for one in formula.inputs]
         # The next strip's inputs are on their way while this one is stored, if there is room.
-        ahead = len(sums.registers) <= _SUMS_BESIDE_TWO_STRIPS
-        for at, (band, first, width) in enumerate(places):
+        held = sum(len(one.registers) for one in sums) + self.formulas.cost[2]
+        ahead = int(held <= _SUMS_BESIDE_TWO_STRIPS)
+        for at, own in enumerate(places):
             due = places[len(loaded) : at + 1 + ahead]
-            loaded += [self._load_inputs(sums, tile, place) for place in due]
-            totals = partial(self._with_roundings, sums.column_range(first, width), band)
-            yield self._results(sums, tile, (band, first, width), totals, loaded[at])
+            loaded += [self.load(inputs, sums[0], tile, place) for place in due]
+            yield (
+                self._results(
+                    self.formulas.first, sums[0], tile, own, partial(totals, own), loaded[at]
+                ),
+                loaded[at],
+            )
 
-    def finished(self, sums: Fragment, tile: Tile, rounded: Strip, residual: Strip | None) -> Strip:
-        """From sums as `rounds_first` names them, and the residual if it has been fetched."""
-        ((dtype, name),), place = self.rounded.items(), rounded[:3]
+    def finished(self, sums: Fragment, tile: Tile, rounded: list[Strip], loaded: _Loaded) -> Strip:
+        """The later formula's value, from those of the first."""
 
-        def totals(block: Expr) -> _Totals:
-            words = [code.nth(rounded.registers, block * 2 + half) for half in (0, 1)]
-            return [{name: halves.unpack(dtype, word, odd)} for word in words for odd in (0, 1)]
+        def known(block: Expr) -> list[dict[Var, Expr]]:
+            return [
+                {
+                    name: halves.unpack(
+                        ex.dtype_of(name), code.nth(strip.registers, block * 2 + half), odd
+                    )
+                    for name, strip in zip(self.formulas.rounded, rounded, strict=True)
+                }
+                for half in (0, 1)
+                for odd in (0, 1)
+            ]
 
-        return self._results(
-            sums, tile, place, totals, self._load_inputs(sums, tile, place, residual)
-        )
+        return self._results(self.formulas.all[-1], sums, tile, rounded[0][:3], known, loaded)[0]
 
     def residual_at(self, sums: Fragment, tile: Tile, strip: Strip) -> GlobalTile:
         assert self.residual is not None
-        load, (row, column) = self.residual.load, _corner(sums, tile, strip)
+        load, (row, column) = self.residual.run.load, _corner(sums, tile, strip)
         return dataclasses.replace(
             self._window(tile, row, column),
             element=lambda i, j: self.output.at(load, tile.b, row + i, column + j),
@@ -185,73 +178,70 @@ class Epilogue:
             column = tirx.min(column, ex.i32(self.tiling.columns) - span)
         return row, column
 
-    def _lines_of(self, run: Run) -> int:
-        """A bias is the same for both of a lane's lines."""
-        return 2 if ex.used(run.load, self.output.rows.extents) else 1
-
-    def _load_inputs(
-        self, sums: Fragment, tile: Tile, place: _Place, residual: Strip | None = None
-    ) -> _Loaded:
-        (band, first, width), loaded = place, []
-        for run in self.inputs:
-            if residual and run is self.residual:
-                loaded.append(residual.registers)
-                continue
-            lines, size = self._lines_of(run), run.item_bytes // 2
-            loaded.append(words := code.registers("input", width // BLOCK * lines * size))
-            with code.unrolled(width // BLOCK, "block") as block:
-                column = sums.lane_column + first + block * BLOCK
+    def load(self, inputs: list[Input], sums: Fragment, tile: Tile, place: _Place) -> _Loaded:
+        """A bias is the same for both of a lane's lines, and is loaded once."""
+        (band, first, width), loaded = place, {}
+        for one in inputs:
+            lines, size = 1 + one.by_row, one.run.item_bytes // 2
+            count, fill = width // BLOCK * lines * size, None if all(one.runs) else 0
+            loaded[one.name] = words = code.registers("input", count, fill=fill)
+            absent = (
+                self.gemm.in_part(at, tile.column) for at, run in enumerate(one.runs) if not run
+            )
+            with (
+                code.when(ex.all_of(map(tirx.Not, absent))),
+                code.unrolled(width // BLOCK, "block") as block,
+            ):
                 for half in range(lines):
-                    at = self._clamped(tile, sums.row(band, half), column, 2)
+                    at = self._clamped(
+                        tile, sums.row(band, half), sums.lane_column + first + block * BLOCK, 2
+                    )
                     pair = [code.nth(words, (block * lines + half) * size + w) for w in range(size)]
-                    memory.load_global(pair, self.output.at(run.load, tile.b, *at))
+                    memory.load_global(pair, self._address(one, tile, *at))
         return loaded
 
-    def _input(self, run: Run, words: list[Expr], block: Expr, half: int, odd: int) -> Expr:
-        lines, dtype = self._lines_of(run), ex.dtype_of(run.load)
-        pair = block * lines + half % lines
-        if run.item_bytes == 2:
-            return halves.unpack(dtype, code.nth(words, pair), odd)
-        return tirx.reinterpret(dtype, code.nth(words, pair * 2 + odd))
+    def _address(self, source: Input, tile: Tile, row: Expr, column: Expr) -> Expr:
+        """A branch for each part would take more registers than this choice among addresses."""
+        address = None
+        for at, run in enumerate(source.runs):
+            if run is not None:
+                first = self.gemm.parts[at].first if at else 0
+                own = tirx.address_of(self.output.at(run.load, tile.b, row, column - first))
+                address = (
+                    own if address is None else memory.either(tile.column >= first, own, address)
+                )
+        return address
 
     def _results(
         self,
+        formula: Formula,
         sums: Fragment,
         tile: Tile,
         place: _Place,
-        totals: Callable[[Expr], _Totals],
+        known: _Known,
         loaded: _Loaded,
-    ) -> Strip:
-        (band, first, width), each = place, 4 if self.direct else 2
-        results = code.registers(
-            "results", width // BLOCK * each, "float32" if self.direct else "uint32"
-        )
-        with code.unrolled(width // BLOCK, "block") as block:
-            values = []
-            for index, own in enumerate(totals(block)):
-                (half, odd), result = divmod(index, 2), self.result
-                for run, words in zip(self.inputs, loaded, strict=True):
-                    result = ex.replace_load(
-                        result, run.load, self._input(run, words, block, half, odd)
-                    )
-                column = sums.lane_column + block * BLOCK + (first + odd)
-                at = self._clamped(tile, sums.row(band, half), column)
-                values.append(ex.substitute(self.output.at(result, tile.b, *at), own))
-            values = values if self.direct else [*map(halves.join, values[::2], values[1::2])]
-            for index, value in enumerate(values):
-                code.assign(code.nth(results, block * each + index), value)
-        return Strip(*place, results)
-
-    def _with_roundings(self, sums: Fragment, band: int, block: Expr) -> _Totals:
-        """They are rounded in pairs: otherwise ptxas serialises every wgmma."""
-        totals = sums.block_at(band, block)
-        values = [{self.output.total: total} for total in totals]
-        for dtype, rounded in self.rounded.items():
-            for first in (0, 2):
-                pair = halves.pack(dtype, *totals[first : first + 2])
-                for odd in (0, 1):
-                    values[first + odd][rounded] = halves.unpack(dtype, pair, odd)
-        return values
+    ) -> list[Strip]:
+        """16-bit values are rounded in pairs: otherwise ptxas serialises every wgmma."""
+        (band, first, width), strips = place, []
+        for value in formula.values:
+            in_pairs = ex.dtype_of(value) != "float32"
+            each, dtype = (2, "uint32") if in_pairs else (4, "float32")
+            strips.append(Strip(*place, code.registers("results", width // BLOCK * each, dtype)))
+            with code.unrolled(width // BLOCK, "block") as block:
+                values = []
+                for index, own in enumerate(known(block)):
+                    half, odd = divmod(index, 2)
+                    own |= {
+                        one.name: _element(one, loaded[one.name], block, half, odd)
+                        for one in formula.inputs
+                    }
+                    column = sums.lane_column + block * BLOCK + (first + odd)
+                    at = self._clamped(tile, sums.row(band, half), column)
+                    values.append(ex.substitute(self.output.at(value, tile.b, *at), own))
+                values = [*map(halves.join, values[::2], values[1::2])] if in_pairs else values
+                for index, result in enumerate(values):
+                    code.assign(code.nth(strips[-1].registers, block * each + index), result)
+        return strips
 
     def _window(self, tile: Tile, row: Expr, column: Expr) -> GlobalTile:
         return GlobalTile(
@@ -276,9 +266,25 @@ class Epilogue:
                 with code.when(whole or window.has(row, column)):
                     memory.store_global(window.element(row, column), pair)
 
-    def _store_elements(self, sums: Fragment, tile: Tile) -> None:
+    def _store_elements(self, sums: list[Fragment], tile: Tile) -> None:
         """For an output that is transposed, or of a width that breaks wider stores."""
         window = self._window(tile, tile.row, tile.column)
-        for row, column, total in sums.elements():
-            with code.when(window.has(row, column)):
-                code.emit(self.output.store(tile.b, tile.row + row, tile.column + column, total))
+        for band, half in itertools.product(range(len(sums[0].bands)), (0, 1)):
+            with code.unrolled(sums[0].columns // 4, "value") as at:
+                row, column = (
+                    sums[0].row(band, half),
+                    sums[0].lane_column + at // 2 * BLOCK + at % 2,
+                )
+                own = (code.nth(one.bands[band], at // 2 * 4 + at % 2 + 2 * half) for one in sums)
+                with code.when(window.has(row, column)):
+                    store = self.output.store(
+                        tile.b, tile.row + row, tile.column + column, self.output.total
+                    )
+                    code.emit(ex.substitute(store, dict(zip(self.gemm.totals, own, strict=True))))
+
+
+def _element(source: Input, words: list[Expr], block: Expr, half: int, odd: int) -> Expr:
+    pair, dtype = block * 2 + half if source.by_row else block, ex.dtype_of(source.name)
+    if source.run.item_bytes == 2:
+        return halves.unpack(dtype, code.nth(words, pair), odd)
+    return tirx.reinterpret(dtype, code.nth(words, pair * 2 + odd))

@@ -1,12 +1,16 @@
 """GEMM on Hopper: one warp streams tiles in by TMA, while warpgroups multiply and store them."""
 
 import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from tvm import tirx
 from tvm.tirx import Expr
 
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
+from tirsched.schedules.core.code import Value
 from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.products.gemm import mainloop, scales, zeros
 from tirsched.schedules.products.gemm.deferred import Deferred
@@ -37,6 +41,25 @@ def shared_bytes(problem: Problem, config: Wgmma) -> int:
     storing = config.warpgroups * 4 * _STORE_SLOTS * epilogue_store.SLOT_BYTES
     stages = config.stages * stage_bytes(problem, config)
     return stages + storing + zeros.shared_bytes(problem, config)
+
+
+class _RightLoad(NamedTuple):
+    """With a load for each of the product's `right_matrices`."""
+
+    gemm: Gemm
+    loads: list[MulticastLoad]
+
+    def at(self, column: Expr, depth: Value) -> Iterator[tuple[MulticastLoad, tuple[Value, Value]]]:
+        """Those that fill the tile at `column`, each with the tile's corner in its matrix."""
+        sums = len(self.gemm.totals)
+        for part, own in self.gemm.each_part(column):
+            for load in self.loads[part * sums : (part + 1) * sums]:
+                yield load, (depth, own) if self.gemm.right_transposed else (own, depth)
+
+    def size(self, column: Expr) -> Value:
+        """Only the last part may end inside a tile."""
+        first = self.gemm.parts[-1].first if self.gemm.parts else 0
+        return self.loads[-1].size(column - first) * len(self.gemm.totals)
 
 
 class Kernel:
@@ -93,19 +116,25 @@ class Kernel:
         if size := config.stages * scales.stage_bytes(self.problem, config):
             self.scales = scales.Staged(self.gemm, self.problem, config, cta.shared(size))
         self.left, self.right = self.problem.tiles(config, self.stages)
-        left_layout, right_layout = self.gemm.layouts
+        left_layout, *right_layouts = self.gemm.layouts
         # A group's tiles start at any row, and the rows of [k, n] weights are terms of the sum.
         clips_left = not self.tiling.rows_are_whole and self.gemm.counts is None
         clips_right = not self.tiling.columns_are_whole and not self.gemm.right_transposed
         self.left_load = MulticastLoad(
             cta, left_layout, self.left, config.cluster_columns, clips_left
         )
-        self.right_load = MulticastLoad(
-            cta, right_layout, self.right, config.cluster_rows, clips_right
+        self.right_load = _RightLoad(
+            self.gemm,
+            [
+                MulticastLoad(cta, layout, tile, config.cluster_rows, clips_right)
+                for layout, tile in zip(
+                    right_layouts, itertools.cycle(self.problem.by_sum(self.right))
+                )
+            ],
         )
         with code.when(self.roles.warp == 1), launch.one_lane():
-            self.left_load.prefetch_descriptors()
-            self.right_load.prefetch_descriptors()
+            for load in (self.left_load, *self.right_load.loads):
+                load.prefetch_descriptors()
         producers = 2 if self.scales else 1
         self.pipeline = pipeline.Pipeline(
             cta, config.stages, warps, config.cluster // config.split, producers
@@ -126,7 +155,9 @@ class Kernel:
         """This CTA's part of its cluster's tile."""
         config, (beside, above) = self.config, self._place_in_cluster
         return dataclasses.replace(
-            tile, row=tile.row + above * config.rows, column=tile.column + beside * config.columns
+            tile,
+            row=tile.row + above * config.rows,
+            column=tile.column + beside * (config.columns // self.problem.fusion.sums),
         )
 
     def _steps(self, tile: Tile) -> tuple[Expr, Expr]:
@@ -136,24 +167,24 @@ class Kernel:
         first, end = (count * at // split for at in (part, part + 1))
         return first, code.select(tile.has_terms, end - first, 0)
 
-    def _corners(self, tile: Tile, step: Expr) -> list[tuple[Expr, Expr]]:
-        """Of the left and the right operand's tiles."""
-        left_depth, depth = (step * (self.config.depth * bits // 16) for bits in self.problem.bits)
-        return [
-            (tile.row, left_depth),
-            (depth, tile.column) if self.gemm.right_transposed else (tile.column, depth),
-        ]
+    def _depths(self, step: Expr) -> list[Expr]:
+        """Where the left and the right operand's tiles start, in 16-bit items."""
+        return [step * (self.config.depth * bits // 16) for bits in self.problem.bits]
 
     def _prefetch_weights(self) -> None:
         beside, above = self._place_in_cluster
-        side, load, rank = (
-            (0, self.left_load, beside) if self.gemm.weights_left else (1, self.right_load, above)
-        )
         with self.tiling.each(self.first, None) as whole:
             tile, (first, count) = self._own(whole), self._steps(whole)
             with code.loop(tirx.min(count, self.config.prefetch), "step", unroll=False) as step:
-                corner = self._corners(tile, first + step)[side]
-                load.prefetch(*corner, self.gemm.product.batch.at(tile.b), rank)
+                (left, right), batch = (
+                    self._depths(first + step),
+                    self.gemm.product.batch.at(tile.b),
+                )
+                if self.gemm.weights_left:
+                    self.left_load.prefetch(tile.row, left, batch, beside)
+                else:
+                    for load, corner in self.right_load.at(tile.column, right):
+                        load.prefetch(*corner, batch, above)
 
     @property
     def _place_in_cluster(self) -> tuple[Expr, Expr]:
@@ -173,11 +204,12 @@ class Kernel:
                 ex.i32(self.left_load.size(tile.row) + self.right_load.size(tile.column))
             )
             with code.loop(count, "step", unroll=False) as step:
-                left_corner, right_corner = self._corners(tile, first + step)
+                left, right = self._depths(first + step)
                 full = self.pipeline.producer_acquire(at, size)
                 offset, batch = at.slot * self.stage_bytes, self.gemm.product.batch.at(tile.b)
-                self.left_load.start(offset, *left_corner, batch, full, beside, same_rows)
-                self.right_load.start(offset, *right_corner, batch, full, above, same_columns)
+                self.left_load.start(offset, tile.row, left, batch, full, beside, same_rows)
+                for load, corner in self.right_load.at(tile.column, right):
+                    load.start(offset, *corner, batch, full, above, same_columns)
                 at.advance()
         self.pipeline.producer_tail(at)
 
@@ -204,10 +236,16 @@ class Kernel:
         zero_term = None
         if self.for_zeros is not None:
             zero_term = zeros.Zeros(self.problem, config, self.for_zeros, warp, cta.lane)
-        deferred = Deferred(epilogue, sums) if config.defer and epilogue.wide else None
+        width = config.columns // self.problem.fusion.sums
+        totals = [
+            dataclasses.replace(sums.column_range(first, width), first_column=0)
+            for first in range(0, config.columns, width)
+        ]
+        steps = ceil_div(self.gemm.product.k, config.depth)
+        deferred = Deferred(epilogue, totals, steps) if config.defer and epilogue.wide else None
         with self.tiling.each(self.first, self.stride) as whole:
             tile, (_, count) = self._own(whole), self._steps(whole)
-            epilogue.prefetch(sums, tile)
+            epilogue.prefetch(totals[0], tile)
             if self.gemm.dtype == FP8:
                 Promotion(stream, sums, zero_term).run(tile, count)
             else:
@@ -216,7 +254,9 @@ class Kernel:
                 deferred.leave_at(ex.simplify(count), onward=True)
                 deferred.hold(tile)
             else:
-                epilogue.store(self._summed_over_cluster(sums) if config.split > 1 else sums, tile)
+                epilogue.store(
+                    [self._summed_over_cluster(sums)] if config.split > 1 else totals, tile
+                )
         if deferred:
             deferred.leave_at(0, onward=True)
         epilogue.writer.drain()

@@ -22,7 +22,17 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
         legal = _wgmma_fits(problem, config, gpu) and _format_fits(problem, config)
     else:
         legal = _mma_fits(problem, config) and problem.dtype != FP8
+    legal = legal and _fusion_fits(problem, config)
     return legal and config.stages >= 2 and occupancy(problem, 1, config, gpu).ctas_per_sm > 0
+
+
+def _fusion_fits(problem: Problem, config: Config) -> bool:
+    fusion, warps = problem.fusion, getattr(config, "warp_columns", 1)
+    if fusion.sums == 1:
+        return fusion.grain % config.columns == 0
+    # Each half is whole panels of shared memory, and a split sum would part a gate from its value.
+    unit = max(64 if problem.layout == "kn" else 16, 16 * warps)
+    return config.columns % (2 * unit) == 0 and config.split == 1
 
 
 def _wgmma_fits(problem: Problem, config: Wgmma, gpu: Gpu) -> bool:

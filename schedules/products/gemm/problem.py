@@ -1,8 +1,8 @@
 """A GEMM's problem, and the configurations of its two forms."""
 
 import math
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
 
 from tvm.tirx import Expr
 
@@ -12,6 +12,17 @@ from tirsched.schedules.tiles.formats.format import Format
 from tirsched.schedules.tiles.shared import SharedTile
 from tirsched.tir_kernels._integers import ceil_div
 from tirsched.tir_kernels._products.quantize import FP8
+
+
+class Fusion(NamedTuple):
+    """What a product has beyond a plain one."""
+
+    sums: int = 1  # of two, each takes half of a tile's columns
+    grain: int = 0  # the weights' tensor changes only at multiples of this many columns
+    # The epilogue's instructions for each output: up to the first rounding, and after it.
+    first_work: int = 0
+    later_work: int = 0
+    registers: int = 0  # that those need
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,8 @@ class Problem:
     tma: bool = logged("tma", True)  # whether TMA can address both operands
     grouped: bool = logged("grouped", False)
     weights: Format = logged("weights", Dense())
+    # Logs do not hold it, so a plain product's record serves wherever it has room.
+    fusion: Fusion = field(default_factory=Fusion)
 
     @property
     def bits(self) -> tuple[int, int]:
@@ -47,6 +60,12 @@ class Problem:
         x = SharedTile.at(base, config.rows, left)
         shape = (config.columns, right)[:: -1 if self.layout == "kn" else 1]
         return x, SharedTile.at(base + x.size, *shape)
+
+    def by_sum(self, right: SharedTile) -> list[SharedTile]:
+        """Each sum's part of the right operand's tile."""
+        sums, cut = self.fusion.sums, right.column_range if self.layout == "kn" else right.row_range
+        width = (right.columns if self.layout == "kn" else right.rows) // sums
+        return [cut(at * width, width) for at in range(sums)]
 
 
 @dataclass(frozen=True)

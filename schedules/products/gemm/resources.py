@@ -16,7 +16,11 @@ _MOST_PRODUCER_REGISTERS = 88
 
 
 def registers(problem: Problem, config: Config) -> int:
-    """Of a thread that multiplies: sums, operands, scales and addresses."""
+    """Of a thread that multiplies: sums, operands, scales, addresses and the epilogue's values."""
+    return _plain_registers(problem, config) + problem.fusion.registers * isinstance(config, Wgmma)
+
+
+def _plain_registers(problem: Problem, config: Config) -> int:
     weights = problem.weights
     scale_words = 2 * weights.scale_words(config.depth)  # of a band's two lines
     if isinstance(config, Mma):

@@ -74,7 +74,8 @@ def _on_hopper(problem: Problem, m: int, config: Wgmma, use: Occupancy) -> _Tile
         exposed += GEMM.register_product_cycles * config.depth / config.at_once / config.warpgroups
     outputs = config.rows * config.columns
     storing = outputs / GEMM.stored_per_cycle / (use.waves if config.defer else 1)
-    finish = GEMM.wgmma_finish_cycles + storing
+    hidden = GEMM.hidden_epilogue * (1 - 1 / use.waves) * config.defer
+    finish = GEMM.wgmma_finish_cycles + storing + _epilogue_cycles(problem, config, hidden)
     if config.split > 1:
         finish += GEMM.split_cycles * config.split + outputs / GEMM.reduced_per_cycle
     present_rows = min(config.rows, sides(problem, m)[0])  # rows past the edge are not fetched
@@ -100,6 +101,7 @@ def _on_ampere(problem: Problem, m: int, config: Mma, use: Occupancy) -> _Tile:
         unpacking = _unpacking_cycles(problem, config)
         cores += (unpacking + config.rows * config.split) * config.warp_columns
     storing = config.rows * config.columns * config.split / GEMM.mma_stored_per_cycle
+    storing += _epilogue_cycles(problem, config, 0)
     return _Tile(
         cores * (1 + GEMM.issue_gap_warps / (config.threads // WARP * at_once)),
         fetched=min(config.rows, sides(problem, m)[0]) * left + config.columns * right,
@@ -109,6 +111,16 @@ def _on_ampere(problem: Problem, m: int, config: Mma, use: Occupancy) -> _Tile:
         finish_cycles=(GEMM.load_cycles + GEMM.mma_finish_cycles + storing) / at_once,
         in_turn=in_turn,
         at_once=at_once,
+    )
+
+
+def _epilogue_cycles(problem: Problem, config: Config, hidden: float) -> float:
+    fusion = problem.fusion
+    outputs = config.rows * config.columns / fusion.sums / getattr(config, "split", 1)
+    return (
+        outputs
+        * (fusion.first_work + fusion.later_work * (1 - hidden))
+        / GEMM.instructions_per_cycle
     )
 
 

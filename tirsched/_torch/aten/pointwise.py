@@ -197,7 +197,7 @@ _ARITHMETIC: dict[str, Formula] = {
     _with_scalars("add"): lambda a, b, alpha: a + b * alpha,
     _with_scalars("sub"): lambda a, b, alpha: a + b * -alpha,  # TVM folds `a - a`, also for NaN
     _with_scalars("mul"): lambda a, b: _unfolded(a) * _unfolded(b),
-    _with_scalars("div") + " div.Tensor_mode div.Scalar_mode": _divide,
+    _with_scalars("div") + " true_divide.Tensor div.Tensor_mode div.Scalar_mode": _divide,
     _with_scalars("copysign"): functools.partial(libm, "copysign"),
     _with_scalars("fmod"): _fmod,
     _with_scalars("remainder"): _remainder,

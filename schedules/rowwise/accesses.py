@@ -1,0 +1,105 @@
+"""A thread's vectors: it starts all of their loads, and later computes and stores them."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tvm import ir, tirx
+from tvm.tirx import Expr, Var
+
+from tirsched.schedules.analysis.rowwise.description import Read, RowFunction, Write
+from tirsched.schedules.core import code
+from tirsched.schedules.core import expr as ex
+from tirsched.schedules.tiles import halves, memory
+
+_WORDS = 4  # of the widest access
+
+
+class Place(NamedTuple):
+    """One vector of a thread, and what the function's variables are in each of its columns."""
+
+    exists: Expr
+    columns: list[dict[Var, Expr]]
+
+    def at_start(self, expr: Expr) -> Expr:
+        return ex.substitute(expr, self.columns[0])
+
+    def each(self, expr: Expr) -> list[Expr]:
+        return [ex.substitute(expr, values) for values in self.columns]
+
+
+def plainly_read(function: RowFunction) -> list[tirx.Buffer]:
+    scalars = (read.source for read in function.reads if not _is_wide(function, read))
+    return list(dict.fromkeys(load.source for load in scalars))
+
+
+def _is_wide(function: RowFunction, read: Read) -> bool:
+    return function.vector > 1 and bool(ex.used(read.source, [function.column]))
+
+
+def load_reads(function: RowFunction, reads: Sequence[Read], places: list[Place]) -> None:
+    """Places share what they both read: weights, and the rows of a convolution."""
+    for batch in _batches(reads):
+        loads: list[tuple[ir.TensorLoad, list[tuple[Place, Read]]]] = []
+        for read, place in itertools.product(batch, places):
+            index = [ex.simplify(place.at_start(at)) for at in read.source.indices]
+            load = tirx.BufferLoad(read.source.source, index)
+            users = next((users for known, users in loads if ex.same(known, load)), None)
+            if users is None:
+                loads.append((load, users := []))
+            users.append((place, read))
+        for load, users in loads:
+            wanted = tirx.any(*(tirx.all(p.exists, p.at_start(r.guard)) for p, r in users))
+            wide = _is_wide(function, users[0][1])
+            values = (_load_vector if wide else _load_scalar)(load, wanted, function.vector)
+            for place, read in users:
+                for known, value in zip(place.columns, values, strict=True):
+                    known[read.value] = value
+
+
+def _batches(reads: Sequence[Read]) -> list[list[Read]]:
+    """Runs of reads of which none needs another's value."""
+    batches: list[list[Read]] = [[]]
+    for read in reads:
+        if ex.used([read.source, read.guard], [other.value for other in batches[-1]]):
+            batches.append([])
+        batches[-1].append(read)
+    return batches
+
+
+def _load_scalar(load: ir.TensorLoad, wanted: Expr, count: int) -> list[Expr]:
+    value = code.variable("scalar", 0, ex.dtype_of(load))
+    with code.when(wanted):
+        code.assign(value, load)
+    return [value] * count
+
+
+def _pieces(first: ir.TensorLoad, words: list[Expr]) -> list[tuple[ir.TensorLoad, list[Expr]]]:
+    *row, column = first.indices
+    return [
+        (tirx.BufferLoad(first.source, [*row, column + at]), words[at : at + _WORDS])
+        for at in range(0, len(words), _WORDS)
+    ]
+
+
+def _load_vector(first: ir.TensorLoad, wanted: Expr, count: int) -> list[Expr]:
+    dtype = ex.dtype_of(first)
+    wide = dtype == "float32"
+    words = code.registers("vector", count if wide else count // 2, dtype if wide else "uint32", 0)
+    with code.when(wanted):
+        for start, piece in _pieces(first, words):
+            memory.load_global(piece, start)
+    return words if wide else [halves.unpack(dtype, w, odd) for w in words for odd in (0, 1)]
+
+
+def store(write: Write, place: Place) -> None:
+    with code.when(tirx.all(place.exists, place.at_start(write.guard))):
+        values = place.each(write.value)
+        if len(values) == 1:
+            return code.assign(place.at_start(write.target), values[0])
+        if ex.dtype_of(write.value) == "float32":
+            words = [code.variable("result", value) for value in values]
+        else:
+            words = list(map(halves.join, values[::2], values[1::2]))
+        for start, piece in _pieces(place.at_start(write.target), words):
+            memory.store_global(start, piece)

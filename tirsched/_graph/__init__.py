@@ -1,0 +1,1 @@
+"""Decides which of a model's operators share a kernel."""
