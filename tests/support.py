@@ -1,6 +1,7 @@
 """What many tests do: schedule, build, and hold a result to its reference."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +22,7 @@ from tvm import relax
 from tvm.support import nvcc
 
 import tirsched
+from tirsched._graph.fusion import fuse
 from tirsched._measure.checker import Checker
 from tirsched._measure.subjects import subject_for
 from tirsched._plan import Plan, cuda_source, plan
@@ -210,6 +213,20 @@ def relax_main(mod, device, name="main"):
         return torch.from_dlpack(out) if hasattr(out, "shape") else [*map(torch.from_dlpack, out)]
 
     return call
+
+
+def fused_main(mod, device, name="main"):
+    """`relax_main`, but the CPU too runs the functions that a GPU's pipeline fuses."""
+    with mock.patch("tirsched._pipeline.fuse", lambda **_: fuse(for_our_rules=True)):
+        return relax_main(mod, device, name)
+
+
+def launches(mod):
+    """For each call in the report: how many kernels it starts, and whose they are."""
+    calls = re.findall(
+        r"^ +(\d+)(?:-(\d+))?  \S+ +(?:tirsched )?(\w+)", tirsched.report(mod, H100), re.M
+    )
+    return [(int(last or first) - int(first) + 1, family) for first, last, family in calls]
 
 
 def builds_for_a_gpu(mod, target=H100):

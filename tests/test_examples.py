@@ -1,4 +1,5 @@
 import pytest
+from huggingface_hub import hf_hub_download
 from support import ROOT, run_python
 
 from tirsched._targets import present_gpu
@@ -22,3 +23,21 @@ from tirsched._targets import present_gpu
 )
 def test_example(name, on_gpu, without):
     assert (on_gpu if present_gpu() else without) in run_python(ROOT / "examples" / f"{name}.py")
+
+
+@pytest.mark.parametrize(
+    "precision",
+    [
+        "float16",
+        pytest.param("tf32", marks=pytest.mark.gpu),
+        pytest.param("float32", marks=pytest.mark.gpu),
+    ],
+)
+def test_onnx_with_real_weights(precision):
+    pytest.importorskip("onnxruntime")
+    try:
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    except OSError as error:
+        pytest.skip(f"the model could not be downloaded: {error}")
+    printed = run_python(ROOT / "examples" / "onnx_embeddings.py", "--precision", precision)
+    assert f"{precision} on {'cuda' if present_gpu() else 'llvm'}" in printed

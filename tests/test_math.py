@@ -31,6 +31,11 @@ def power(x, y):
     return tirx.call_intrin(tirx.convert(x).ty.dtype, "tirx.pow", x, y)
 
 
+def gelu(x):
+    wide = x.astype("float32")
+    return wide * (tirx.erf(wide * 0.5**0.5) + 1)
+
+
 SIGNED, TINY = spread(-7, 8.75), torch.logspace(-12, -1, COUNT)
 ANGLES, WHOLE = 131072 - spread(0, 977), torch.arange(1.0, COUNT + 1)
 # The function in TensorIR and in PyTorch, and its one or two inputs.
@@ -53,6 +58,8 @@ CASES = {
     "softplus": (lambda x: tirx.log1p(tirx.exp(x)), F.softplus, spread(-30, 10)),
     "sigmoid": (tirx.sigmoid, torch.sigmoid, spread(-80, 20)),
     "softcap": (lambda x: tirx.tanh(x / like(x, 50)), lambda x: (x / 50).tanh(), SIGNED * 20),
+    "small tanh": (tirx.tanh, torch.tanh, torch.logspace(-4, 1, COUNT)),
+    "gelu": (gelu, lambda x: 2 * F.gelu(x), spread(-2, 8)),
     "huge divisor": (tirx.div, torch.div, SIGNED * 1e37, spread(1e38, 3e38)),
     "whole quotient": (
         lambda a, b: tirx.floor(a / b),

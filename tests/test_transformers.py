@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import transformers as hf
-from support import H100, builds_for_a_gpu, relax_main
+from support import H100, builds_for_a_gpu, fused_main, launches
 from tvm import relax
 
 import tirsched
@@ -86,26 +86,27 @@ def cast(inputs, dtype):
     }
 
 
-def through_tvm(model, inputs, device):
+def through_tvm(model, inputs, device, dynamic=False):
     """The model's first output, and its module."""
     with torch.no_grad():
-        program = torch.export.export(model, (), inputs)
+        axes = {name: dict.fromkeys((0, 1), torch.export.Dim.AUTO) for name in inputs}
+        program = torch.export.export(model, (), inputs, dynamic_shapes=axes if dynamic else None)
     mod, weights = relax.frontend.detach_params(
         tirsched.from_torch(program, keep_params_as_input=True)
     )
     tensors = [*filter(torch.is_tensor, inputs.values()), *map(torch.from_dlpack, weights["main"])]
-    out = relax_main(mod, device)(*(tensor.to(device) for tensor in tensors))
+    out = fused_main(mod, device)(*(tensor.to(device) for tensor in tensors))
     return (out[0] if isinstance(out, list) else out).cpu(), mod
 
 
 @torch.no_grad()
-def assert_as_close_as_eager(model, inputs, dtype, device):
+def assert_as_close_as_eager(model, inputs, dtype, device, dynamic=False):
     """To float32 on the same rounded weights. Rounding is random, hence the margins."""
     narrow, inputs = copy.deepcopy(model), cast(inputs, dtype)
     for weight in narrow.parameters():  # as a checkpoint loads: rotary frequencies stay float32
         weight.data = weight.data.to(dtype)
     exact = copy.deepcopy(narrow).float()(**cast(inputs, torch.float32))[0]
-    plain, (got, mod) = narrow(**inputs)[0], through_tvm(narrow, inputs, device)
+    plain, (got, mod) = narrow(**inputs)[0], through_tvm(narrow, inputs, device, dynamic)
     assert got.dtype == plain.dtype
     ours, theirs = got.float() - exact, plain.float() - exact
     print(f"error {ours.norm() / exact.norm():.2e}, eager {theirs.norm() / exact.norm():.2e}")
@@ -133,6 +134,45 @@ def test_seeded_weights(name, dtype, device):
     assert "tirsched GEMM" in tirsched.report(mod, H100)
     if device == "cpu" and name in ("gpt2", "mamba2"):
         assert builds_for_a_gpu(mod)
+
+
+FAMILIES = {
+    "cohere": DECODER,
+    "distilbert": LAYERS,
+    "falcon": LAYERS,
+    "gemma3_text": DECODER | {"sliding_window": 16},
+    "gpt_neox": LAYERS,
+    "mistral": DECODER | {"sliding_window": 16},
+    "phi": DECODER,
+    "phi3": DECODER,
+    "qwen2": DECODER,
+    "starcoder2": DECODER,
+}
+
+
+def family_cases():
+    for at, name in enumerate(FAMILIES):
+        for place, form in enumerate(("sdpa", "eager")):
+            options = name, form, ("left", "right")[(at + place) % 2], (at // 2 + place) % 2 == 0
+            yield pytest.param(*options, "cuda", marks=pytest.mark.gpu)
+            yield pytest.param(
+                *options, "cpu", marks=[pytest.mark.slow] * ((2 * at + place) % 5 > 0)
+            )
+
+
+@pytest.mark.filterwarnings("error:the .* rule failed")
+@pytest.mark.parametrize("name, form, side, dynamic, device", list(family_cases()))
+def test_a_layer_takes_at_most_ten_launches_and_none_is_stock(name, form, side, dynamic, device):
+    torch.manual_seed(0)
+    options = {"vocab_size": WORDS, "pad_token_id": 0, "use_cache": False}
+    config = hf.AutoConfig.for_model(name, **FAMILIES[name] | options, attn_implementation=form)
+    model, inputs = hf.AutoModel.from_config(config).eval().requires_grad_(False), padded()
+    if side == "left":
+        inputs["attention_mask"] = inputs["attention_mask"].flip(1)
+    calls = launches(assert_as_close_as_eager(model, inputs, torch.bfloat16, device, dynamic))
+    first, second = (at for at, (_, family) in enumerate(calls) if family == "Flash")
+    assert sum(count for count, _ in calls[first:second]) <= 10
+    assert {family for _, family in calls} == {"Flash", "GEMM", "RowWise"}
 
 
 @pytest.mark.parametrize(

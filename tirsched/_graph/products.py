@@ -26,7 +26,8 @@ def fuse_products(graph: Graph) -> None:
         for operand in node.producers:
             node = _with_operand(graph, node, operand)
     for node in filter(is_product, graph.nodes[::-1]):
-        _fuse_epilogue(graph, node)
+        if fused := epilogue_of(graph, [node]):
+            graph.replace(fused)
 
 
 def _with_operand(graph: Graph, product: Node, operand: Node | None) -> Node:
@@ -77,18 +78,16 @@ def standing(kernel: Kernel) -> int:
     return 0
 
 
-def _fuse_epilogue(graph: Graph, product: Node) -> None:
-    for last, after in reversed(_ends(product)):
+def epilogue_of(graph: Graph, start: list[Node]) -> Node | None:
+    """A product, perhaps with views of it, fused with as much of what follows as is worth while."""
+    for last, after in reversed(_ends(start)):
         beside = [one for node in after[1:] for one in node.producers if one not in after]
         inlined = in_order(filter(_is_plain_read, beside), _is_plain_read)
         fused = graph.fused([last], [*after, *inlined])
-        if (
-            fused
-            and fused.kernel.length <= _LONGEST_EPILOGUE
-            and _is_as_quick(graph, fused, product)
-        ):
-            graph.replace(fused)
-            return
+        short = fused and fused.kernel.length <= _LONGEST_EPILOGUE
+        if fused and short and (start[1:] or _is_as_quick(graph, fused, start[0])):
+            return fused
+    return None
 
 
 def _is_plain_read(node: Node) -> bool:
@@ -97,12 +96,12 @@ def _is_plain_read(node: Node) -> bool:
     return is_constant or (_only_moves(kernel) and not kernel.transposes)
 
 
-def _ends(product: Node) -> list[tuple[Node, list[Node]]]:
+def _ends(start: list[Node]) -> list[tuple[Node, list[Node]]]:
     """Each node at which the epilogue may end, with the nodes up to it.
 
     It has no other output, and none that is wider than an earlier one.
     """
-    inside, ends = [product], list[tuple[Node, list[Node]]]()
+    product, inside, ends = start[0], start[:], list[tuple[Node, list[Node]]]()
     least = size_in_bytes(product.kernel.out.buffer)
     while len(inside) <= _MOST_AFTER and not any(node.escapes for node in inside):
         users = [user for node in inside for user in node.users if user not in inside]
@@ -116,7 +115,11 @@ def _ends(product: Node) -> list[tuple[Node, list[Node]]]:
             least = size
             ends.append((node, inside[:]))
     last, members = ends[-1] if ends else (product, [product])
-    if not last.escapes and len(last.users) == 1 and _must_move(view := last.users[0]):
+    if (
+        not (last.escapes or start[1:])
+        and len(last.users) == 1
+        and _must_move(view := last.users[0])
+    ):
         ends.append((view, [*members, view]))
     return ends
 
@@ -147,18 +150,6 @@ def _must_move(node: Node) -> bool:
         return False
     reorders = {*moving_index(kernel.out.value)} == {*kernel.out.moving}
     return reorders and (node.escapes or any(user.kernel.is_product for user in node.users))
-
-
-def fuse_gates(graph: Graph) -> None:
-    """Two products of one input, of which one is only used in the other's epilogue."""
-    for node in filter(is_product, graph.nodes):
-        for other in filter(is_product, node.producers):
-            alone = other.users == [node] and not other.escapes
-            if alone and set(other.inputs) & set(node.inputs):
-                fused = graph.fused([node], [other])
-                if fused and graph.once(has_many_rows, fused.kernel):
-                    graph.replace(fused)
-                    break
 
 
 def has_many_rows(kernel: Kernel) -> bool:

@@ -3,6 +3,7 @@
 import ast
 import math
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,8 @@ class Reader:
         self._tuples: dict[relax.Var, list[Tensor]] = {}
         self._nodes: dict[Hashable, Node] = {}
         self._changed = _changed_in_place(block)
+        picks = (b.value for b in block.bindings if isinstance(b.value, relax.TupleGetItem))
+        self._first_used = {pick.tuple_value for pick in picks if pick.index == 0}
         self._whole = _tuples_used_whole(block)
         for binding in block.bindings:
             touches = self._changed and self._changed & {binding.var, *_variables(binding.value)}
@@ -133,11 +136,17 @@ class Reader:
             return False
         if self.graph.once(_is_reshape, func, kernel):
             return self._view(variable, inputs[0])
-        outputs = self._add(kernel, [*map(self._tensor, inputs)], call)
+        tensors, results = [*map(self._tensor, inputs)], getattr(call.ty, "fields", [call.ty])
+        if len(kernel.outputs) > 1:  # a split is a view for each part
+            outputs = [self._add(one, tensors)[0] for one in self.graph.once(_apart, kernel) or ()]
+        elif len(results) > 1 and variable in self._first_used:  # a workspace comes first
+            return False
+        else:
+            outputs = [Tensor()] * (len(results) - 1) + self._add(kernel, tensors, call)
         if isinstance(call.ty, relax.TensorType):
             (self.tensors[variable],) = outputs
-        else:  # a workspace comes first
-            self._tuples[variable] = [Tensor()] * (len(call.ty.fields) - len(outputs)) + outputs
+        else:
+            self._tuples[variable] = outputs
         return True
 
     def _add(
@@ -185,8 +194,13 @@ def _kernel(name: str, func: Any, inputs: int, given: tvm_ffi.StructuralKey) -> 
         "it has its own place",
     )
     kernel = read_kernel(name.rstrip("0123456789"), func, inputs, sizes)
-    require(len(kernel.outputs) == 1, "it has several outputs")
+    splits = all(one.is_view for one in _apart(kernel))
+    require(len(kernel.outputs) == 1 or splits, "it has several outputs")
     return kernel
+
+
+def _apart(kernel: Kernel) -> list[Kernel]:
+    return [replace(kernel, outputs=(step,)) for step in kernel.outputs]
 
 
 def _is_reshape(func: tirx.PrimFunc, kernel: Kernel) -> bool:
@@ -223,6 +237,6 @@ def _tuples_used_whole(block: relax.DataflowBlock) -> set[relax.Var]:
     tuples = {b.var for b in block.bindings if isinstance(b.var.ty, ir.TupleType)}
     whole = {variable for variable in tuples if not isinstance(variable, relax.DataflowVar)}
     for binding in block.bindings if tuples else ():
-        if not isinstance(binding.value, relax.TupleGetItem) or not binding.value.index:
+        if not isinstance(binding.value, relax.TupleGetItem):
             whole.update(tuples.intersection(_variables(binding.value)))
     return whole

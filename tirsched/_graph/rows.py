@@ -41,23 +41,42 @@ class _Group:
 
 def fuse_rows(graph: Graph, folds: bool) -> None:
     """With `folds`, a reduction along each row joins the work that uses it."""
+    roots = _groups(graph, folds, set())
+    # A norm whose result is then cut into heads cannot join that work, but can be a kernel itself.
+    lonely = (g.root for g in roots if folds and g.root.kernel.reductions and not g.root.escapes)
+    if ends := {end for node in lonely if (end := _end_of_norm(node))}:
+        roots = _groups(graph, folds, ends)
+    for group in roots:
+        if len(group.copies) > 1 and (fused := graph.fused([group.root], group.copies)):
+            graph.replace(fused)
+
+
+def _groups(graph: Graph, folds: bool, stored: set[Node]) -> list[_Group]:
     groups: dict[Node, list[_Group]] = {}
     roots: list[_Group] = []
     for node in graph.nodes[::-1]:
         if node.kernel.is_product:
             continue
         users = [*{group: None for user in node.users for group in groups.get(user, ())}]
-        stored = node.escapes or any(user not in groups for user in node.users)
-        if stored or not _is_inlined(graph, node, users, folds):
+        needed = node.escapes or node in stored or any(user not in groups for user in node.users)
+        if needed or not _is_inlined(graph, node, users, folds):
             roots.append(_Group(node, Counter([node])))
             groups[node] = roots[-1:]
             continue
         groups[node] = users
         for group in users:
             group.copies[node] = 1 if node.kernel.reductions else group.copies_of(node)
-    for group in roots:
-        if len(group.copies) > 1 and (fused := graph.fused([group.root], group.copies)):
-            graph.replace(fused)
+    return roots
+
+
+def _end_of_norm(fold: Node) -> Node | None:
+    """The last node after `fold` that still has the rows that it reduces."""
+    node, end = fold, None
+    while len(node.users) == 1 and node.users[0].kernel.is_map and not node.users[0].kernel.is_view:
+        node = node.users[0]
+        if ex.same(node.kernel.out.buffer.shape, fold.kernel.inputs[0].shape):
+            end = node
+    return end
 
 
 def _is_inlined(graph: Graph, node: Node, groups: list[_Group], folds: bool) -> bool:

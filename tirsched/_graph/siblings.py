@@ -50,9 +50,10 @@ def _join(graph: Graph, nodes: Iterable[Node], join: Callable[[Kernel], Joined])
     families: dict[frozenset[Tensor], list[Node]] = {}
     for node in nodes:
         late = frozenset(tensor for tensor in node.inputs if not _is_early(tensor))
-        if not node.escapes and node.inputs:
-            families.setdefault(late or frozenset(node.inputs[:1]), []).append(node)
-    for family in families.values():
+        if not node.escapes:
+            shared = frozenset(tensor for tensor in node.inputs if len(tensor.users) > 1)
+            families.setdefault(late or shared, []).append(node)
+    for family in (nodes for inputs, nodes in families.items() if inputs):
         for at in range(0, len(family) - 1, _MOST_PARTS):
             parts = family[at : at + _MOST_PARTS]
             both = graph.fused(parts, []) if len(parts) > 1 else None

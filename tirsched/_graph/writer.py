@@ -18,12 +18,18 @@ class Writer:
         self.builder, self.reader = builder, reader
         self._made: dict[Tensor, relax.Expr] = {}
         self._bound = set[relax.Var]()
+        self._results = set[relax.Expr]()
         self._handed_out = set[Tensor]()
 
     def write(self, block: relax.DataflowBlock) -> None:
+        for binding in reversed(block.bindings):
+            if not isinstance(binding.var, relax.DataflowVar) or binding.var in self._results:
+                self._results.update([binding.var, *_fields(binding.value)])
         for binding in block.bindings:
             if binding.var in self.reader.kept or not isinstance(binding.var, relax.DataflowVar):
                 self._bind(binding.var)
+            elif (tensor := self.reader.tensors.get(binding.var)) and tensor.escapes:
+                self._in_shape(tensor, None)  # later, it would keep its inputs alive until then
 
     def _bind(self, variable: relax.Var) -> None:
         if variable in self._bound or variable not in self.reader.defined:
@@ -33,8 +39,9 @@ class Writer:
             tensor = self.reader.tensors[variable]
             value = self._in_shape(tensor, shape_of(variable))
             # The caller may change a result, so it shares memory with no input and no other result.
-            if not isinstance(variable, relax.DataflowVar):
-                if tensor.node is None or tensor in self._handed_out:
+            if variable in self._results:
+                is_taken = tensor.is_early or tensor.given in self._results
+                if is_taken or tensor in self._handed_out:
                     value = self._copy(value)
                 self._handed_out.add(tensor)
             binding = relax.VarBinding(variable, value)
@@ -88,3 +95,9 @@ class Writer:
         source = blocks.buffer("x", [*axes.values()], str(value.ty.dtype))
         kernel = Kernel("copy", (source,), (), (Step.over("copy", axes, source[(*axes,)]),))
         return self.builder.emit(self._call(kernel, [value]))
+
+
+def _fields(value: relax.Expr) -> list[relax.Expr]:
+    if isinstance(value, relax.Tuple):
+        return [leaf for field in value.fields for leaf in _fields(field)]
+    return [value]

@@ -56,7 +56,9 @@ def backend(
     def forward(graph: fx.GraphModule, _: object) -> Any:
         return make_boxed_func(_compiled(graph, given))
 
-    compiler = aot_autograd(fw_compiler=forward, bw_compiler=nop, decompositions=decompositions())
+    # Export's form of PyTorch's attention kernels drops what their backward pass needs.
+    table = {op: rule for op, rule in decompositions().items() if "dot_product" not in op.__name__}
+    compiler = aot_autograd(fw_compiler=forward, bw_compiler=nop, decompositions=table)
     compiled: Callable[..., Any] = compiler(module, examples)
     return compiled
 
