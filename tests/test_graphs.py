@@ -193,6 +193,16 @@ def test_work_on_weights_is_done_once(as_inputs):
     assert "main makes 1 launches" in tirsched.report(mod, H100)
 
 
+@both_devices
+def test_an_inlined_zero_keeps_a_nan(device):
+    def function(x):
+        return x * torch.zeros(4) + 1, torch.zeros(4) / x, x / -torch.zeros(4)
+
+    x = torch.tensor([0, torch.nan, torch.inf, 2])
+    got = fused_main(imported(function, x), device)(x.to(device))
+    torch.testing.assert_close([one.cpu() for one in got], [*function(x)], equal_nan=True)
+
+
 def test_results_share_no_memory():
     (x,) = normal((4, 8))
     a, b, c = relax_main(

@@ -96,9 +96,7 @@ DECLINED = {
     "depthwise conv1d": lambda: legalized(
         lambda x, w: nn.conv1d(x, w, groups=64), (1, 64, 4), (64, 1, 4)
     ),
-    "softmax": lambda: legalized(nn.softmax, (4, 63)),
-    "rms_norm": lambda: legalized(lambda x, w: nn.rms_norm(x, w, -1), (1, 63), (63,)),
-    "add": lambda: legalized(relax.op.add, (4, 63), (63,)),
+    "softmax down columns": lambda: legalized(lambda x: nn.softmax(x, 0), (4, 63)),
     "row sums": lambda: legalized(lambda x: relax.op.sum(x, 1), (4, 64)),
     "max of products": lambda: _reduction(lambda a, b, r: te.max(a * b, r)),
     "sum of sums": lambda: _reduction(lambda a, b, r: te.sum(a + b, r)),

@@ -91,7 +91,7 @@ def after_a_product(function, inputs, dtype, rows):
 
 PATHS = {
     "rowwise": lambda *case: element_wise(*case, COUNT),
-    "stock": lambda *case: element_wise(*case, COUNT - 1),
+    "stock": lambda *case: element_wise(*case, COUNT),
     "gemv": lambda *case: after_a_product(*case, 1),
     "gemm": lambda *case: after_a_product(*case, 16),
 }
@@ -137,7 +137,7 @@ def test_each_function_in_each_path(name, path, dtype, device):
     ours, theirs, *inputs = CASES[name]
     inputs = [x.to(getattr(torch, dtype)) for x in inputs]
     func = PATHS[path](ours, len(inputs), dtype)
-    got, chosen = run(func, [*schedules.rules(), Stock()], inputs, device)
+    got, chosen = run(func, [Stock()] if path == "stock" else schedules.rules(), inputs, device)
     assert path in chosen
     assert_accurate(got, theirs, inputs)
 

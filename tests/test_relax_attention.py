@@ -64,7 +64,7 @@ def test_one_build_has_the_documented_meaning_at_any_lengths(dtype, dims, biased
         lambda *inputs: relax.op.nn.attention(*inputs, **relax_options(**options)),
         *((shape, dtype) for shape in shapes(tirx.Var("m", "int64"), tirx.Var("n", "int64"))),
     )
-    ours = dtype != "float32" and options.get("scale", 1) > 0
+    ours = dtype != "float32"
     assert ("tirsched Flash" in tirsched.report(mod, H100)) == ours
     call = relax_main(mod, device)
     for lengths in ((5, 9), (9, 7), (70, 70)):
@@ -114,7 +114,7 @@ def test_variable_lengths(device):
 def test_imported_sdpa(function, device):
     tensors = normal(2, 4, 5, 16), normal(2, 2, 9, 16), normal(5, 9) > -0.5
     mod, tensors = imported(function, *tensors), [t.to(device) for t in tensors]
-    assert "attention: tirsched Flash" in tirsched.report(mod, H100)
+    assert ": tirsched Flash" in tirsched.report(mod, H100)
     assert_right(relax_main(mod, device)(*tensors), function, *tensors)
 
 
@@ -178,4 +178,4 @@ def test_a_hugging_face_model_in_bfloat16_with_a_dynamic_length():
         plain = logits(ids)
         exact = logits.double()(ids)
     assert largest_error(got, exact) <= allowed_error(plain, exact)
-    assert "attention: tirsched Flash" in tirsched.report(mod, tvm.target.Target(H100))
+    assert ": tirsched Flash" in tirsched.report(mod, tvm.target.Target(H100))

@@ -12,6 +12,7 @@ from tirsched.schedules.analysis.attention.places import COMPARISONS, Ranges
 from tirsched.schedules.analysis.split_axes import SplitAxes
 from tirsched.schedules.core import blocks
 from tirsched.schedules.core import expr as ex
+from tirsched.schedules.core.accuracy import libm
 from tirsched.schedules.core.axes import Axes
 
 
@@ -76,7 +77,22 @@ def tidied(step: Step) -> Step:
     units = {a: ex.i64(0) for a, n in (step.spatial | step.reduce).items() if ex.static(n) == 1}
     kinds = (*COMPARISONS, tirx.Min, tirx.Max, tirx.And, tirx.Or, tirx.Select, ir.Call)
     value = ex.rewrite(ex.substitute(step.value, units), kinds, decided)
-    return replace(step, value=ranges.tidy(value))
+    return replace(step, value=ranges.tidy(ex.rewrite(value, (tirx.Mul, tirx.Div), _unfolded)))
+
+
+def _unfolded(node: tirx.Mul | tirx.Div) -> Expr:
+    """TVM would fold an inlined `0 * x` or `0 / x` even for NaN, and raise on `x / 0`."""
+
+    def hidden(operand: Expr) -> Expr:
+        value = operand
+        while isinstance(value, tirx.Cast):
+            value = value.value
+        if not isinstance(value, tirx.FloatImm | tirx.IntImm) or value.value != 0:
+            return operand
+        zero = libm("fabs", tirx.const(0, "float32"))
+        return ex.cast(ex.dtype_of(operand), zero * math.copysign(1, value.value))
+
+    return type(node)(hidden(node.a), hidden(node.b)) if "float" in ex.dtype_of(node) else node
 
 
 def with_whole_axes(kernel: Kernel) -> Kernel:

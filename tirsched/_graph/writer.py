@@ -94,7 +94,8 @@ class Writer:
         axes = axes_over(shape_of(value) or [])
         source = blocks.buffer("x", [*axes.values()], str(value.ty.dtype))
         kernel = Kernel("copy", (source,), (), (Step.over("copy", axes, source[(*axes,)]),))
-        return self.builder.emit(self._call(kernel, [value]))
+        # Were it a dataflow variable, TVM would make a view of it.
+        return self.builder.emit_output(self._call(kernel, [value]))
 
 
 def _fields(value: relax.Expr) -> list[relax.Expr]:
