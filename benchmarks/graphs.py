@@ -118,6 +118,8 @@ def measure(name: str) -> dict[str, Any]:
     model, inputs = made(name)
     wide = {key: x.float() if x.is_floating_point() else x for key, x in inputs.items()}
     exact, calls = copy.deepcopy(model).float()(**wide)[0], contenders(model, inputs)
+    for call in calls.values():  # Relax keeps its last result, so its pool grows on a second call
+        call()
     errors = {key: float((call() - exact).norm() / exact.norm()) for key, call in calls.items()}
     if not max(errors.values()) <= 1.25 * errors["eager"]:
         raise RuntimeError(f"hf:{name}: a result is less accurate than eager PyTorch's: {errors}")

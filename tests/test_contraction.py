@@ -301,7 +301,7 @@ def test_pytorchs_convolutions_reach_it_through_the_pipeline(dtype, device):
 
     inputs = x, w, bias, image, kernel
     mod = imported(layers, *inputs)
-    assert tirsched.report(mod, H100).count("tirsched Contraction") == 2
+    assert tirsched.report(mod, H100).count(": tirsched Contraction") == 2
     assert device == "cuda" or builds_for_a_gpu(mod)
     got = relax_main(mod, device)(*(t.to(device) for t in inputs))
     for ours, plain, exact in zip(

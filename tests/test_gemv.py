@@ -1,3 +1,4 @@
+import math
 import re
 
 import pytest
@@ -16,6 +17,7 @@ from support import (
     planned,
     source_of,
 )
+from tvm import te, tirx
 
 from tirsched import tir_kernels
 from tirsched._measure.checker import Checker
@@ -149,11 +151,11 @@ def test_an_expert_id_out_of_range_gives_zeros(kernel, bound_form, device):
 def test_weights_past_two_to_the_31_elements(config):
     n, k = 2**18 + 64, 2**13
     w = torch.zeros(n, k, dtype=torch.half, device="cuda")
-    w[-64:].normal_()
-    x, out = torch.randn(1, k, device="cuda").half(), w.new_full((1, n), torch.nan)
+    w[-64:].random_(-2, 3)  # whole numbers, whose sums are exact
+    x, out = w.new_empty(1, k).random_(-2, 3), w.new_full((1, n), torch.nan)
     gpu_kernel(tir_kernels.gemv(n=n, k=k), H100, config)(x, w, out)
     assert not out[:, :-64].any()
-    torch.testing.assert_close(out[:, -64:], (x.double() @ w[-64:].double().T).half())
+    assert torch.equal(out[:, -64:], (x.double() @ w[-64:].double().T).half())
 
 
 @pytest.mark.gpu
@@ -221,3 +223,19 @@ def test_a_misaligned_tensor_is_refused_by_name(device):
 @pytest.mark.parametrize("options", ["k=64", "k=1", "k=5,layout=kn"])
 def test_a_batch_of_dot_products(options, device):
     check(device, f"gemm:m=1,n=1,batch=4,{options}")
+
+
+@both_devices
+def test_rows_whose_count_is_a_product_of_arguments(device):
+    batch, length, k = (
+        tirx.Var("batch", "int64"),
+        tirx.Var("length", "int64"),
+        te.reduce_axis((0, 40)),
+    )
+    x, w = te.placeholder((batch * length, 40)), te.placeholder((19, 40))
+    out = te.compute((batch * length, 19), lambda i, j: te.sum(x[i, k] * w[j, k], k))
+    kernel = kernel_on(device, te.create_prim_func([x, w, batch, length, out]))
+    for sizes in ((1, 1), (2, 2), (3, 5)):
+        x, w = (torch.randint(9, (n, 40), device=device).float() for n in (math.prod(sizes), 19))
+        kernel(x, w, *sizes, out := x.new_empty(len(x), 19))
+        assert torch.equal(out, x @ w.T)

@@ -6,7 +6,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 import tvm
-from support import H100, both_devices, fused_main, imported, launches, relax_main, relax_module
+from support import (
+    H100,
+    both_devices,
+    builds_for_a_gpu,
+    fused_main,
+    imported,
+    launches,
+    relax_main,
+    relax_module,
+)
 from tvm import relax, tirx
 from tvm.relax.frontend import nn
 
@@ -75,6 +84,7 @@ def test_attention_sees_through_heads_repeats_and_masks(mask, length, device):
     tensors = [*normal((B, S, H * D), *[(B, S, H * D // 2)] * 2), keep]
     mod = assert_fuses(attention, tensors, "Flash", device, length and [length] * 4)
     problem = re.findall("attention:.*", tirsched.report(mod, H100))[-1]
+    assert device == "cuda" or not length or builds_for_a_gpu(mod)
     assert "causal=1" in problem and "kv_heads=2" in problem and "bias" not in problem
 
 

@@ -18,6 +18,7 @@ from tvm import relax, te, tirx, topi
 
 import tirsched
 from tirsched import relax_ops, schedules, tir_kernels
+from tirsched.schedules.core.log_format import encode
 
 FP8 = "float8_e4m3fn"
 
@@ -91,7 +92,7 @@ def assert_as_written(func, device, target, error):
 @pytest.mark.parametrize("name", FP8_TERMS)
 def test_block_scaled_fp8_with_an_epilogue(name, device):
     func = fp8_product(FP8_TERMS[name])
-    assert problem_of(func) == problem_of(tir_kernels.gemm_fp8(m=70, n=136, k=256))
+    assert encode(problem_of(func)) == encode(problem_of(tir_kernels.gemm_fp8(m=70, n=136, k=256)))
     assert_as_written(func, device, H100, torch.finfo(torch.bfloat16).eps / 2)
 
 
@@ -101,7 +102,7 @@ def test_block_scaled_fp8_with_an_epilogue(name, device):
 def test_int4_with_an_epilogue(level, target, device):
     func = int4_product(level)
     ours = tir_kernels.gemm_int4(m=20, n=72, k=256, group=64)
-    assert problem_of(func, target) == problem_of(ours, target)
+    assert encode(problem_of(func, target)) == encode(problem_of(ours, target))
     assert_as_written(func, device, target, torch.finfo(torch.half).eps)
 
 

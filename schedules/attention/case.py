@@ -15,7 +15,7 @@ from tirsched.schedules.attention.copies import emit_copy
 from tirsched.schedules.attention.launches import Launches
 from tirsched.schedules.attention.problem import Config, ExtraRegisters, Mma, Problem, Sizes, Wgmma
 from tirsched.schedules.attention.results import scattered_columns
-from tirsched.schedules.core import code
+from tirsched.schedules.core import blocks, code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.case import Case, StandIn
 from tirsched.schedules.core.driver import stream_scratch
@@ -117,6 +117,19 @@ class AttentionCase(Case[Config]):
         return [*attention.checks, *own]
 
     def emit(self, config: Config) -> None:
+        """A function may hold several cases, and each must define scratch tensors of its own."""
+        with code.recording() as body:
+            self._emit(config)
+        scratch = (self.attention[name] for name in self._scratch)
+        fresh = {one: blocks.buffer(one.name, one.shape, str(one.dtype)) for one in scratch}
+        for statement in body:
+            code.emit(ex.substitute(statement, fresh) if fresh else statement)
+
+    @property
+    def _scratch(self) -> list[str]:
+        return [*self.description.copies, *["lse"] * (self.description.second_pass is not None)]
+
+    def _emit(self, config: Config) -> None:
         description, attention, has_keys = (
             self.description,
             self.attention,
@@ -126,12 +139,11 @@ class AttentionCase(Case[Config]):
             self._emit_empty()
         if attention.zeroed:
             emit_fill(self.gpu, dict.fromkeys(attention.outputs, 0), attention["q_offsets"])
-        own = [*description.copies, *["lse"] * (description.second_pass is not None)]
         with (
             code.on_host_if(ex.simplify(tirx.all(has_keys, attention.batch > 0))),
             ExitStack() as scratch,
         ):
-            for name in own:
+            for name in self._scratch:
                 scratch.enter_context(stream_scratch(attention[name]))
             for name, view in description.copies.items():
                 emit_copy(view, attention[name], self.gpu)
@@ -145,7 +157,9 @@ class AttentionCase(Case[Config]):
         before = len(description.copies) + self.attention.zeroed + ("new_k" in self.attention)
         second = description.second_pass
         after = merges + (0 if second is None else 1 + (second.mask.by_data is not None))
-        return before + problem.mask + 1 + after
+        tiles = resources.occupancy(problem, self.sizes, config, self.gpu).tiles
+        resets = isinstance(config, Wgmma) and tiles > 2 * self.gpu.sms
+        return before + (problem.mask or resets) + 1 + after
 
     def _launch(self, config: Config) -> None:
         resident = resources.occupancy(self.problem, self.sizes, config, self.gpu).ctas_per_sm

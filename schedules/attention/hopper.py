@@ -41,7 +41,8 @@ def emit(
     gpu: Gpu,
     producer_registers: int,
 ) -> None:
-    producer.tile_queue(scheduler, gpu).emit_reset(gpu)
+    if summary is None:  # its kernel does that too
+        producer.tile_queue(scheduler, gpu).emit_reset(gpu)
     ctas = ex.simplify(tirx.min(scheduler.count, gpu.sms))
     with launch.kernel(gpu, ctas, config.threads, shared_bytes(problem, config)) as cta:
         store_slots = cta.shared(_store_bytes(config), shared.ALIGNMENT)

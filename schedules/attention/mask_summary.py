@@ -97,6 +97,8 @@ class MaskSummary:
             launch.kernel(gpu, self._tiles, warps * WARP, 4 * warps) as cta,
         ):
             cta.await_previous_kernel(scheduler.plainly_read)
+            with code.when((cta.index | cta.thread) < 1):  # the tile queue's counter
+                code.assign(scheduler.attention["workspace"][0], 0.0)
             rest, block = code.divide(cta.index, self._blocks)
             rest, row_tile = code.divide(rest, scheduler.row_tiles)
             b, head_group = code.divide(rest, self._head_groups)

@@ -24,7 +24,8 @@ def match_rows(func: tirx.PrimFunc) -> RowFunction:
 
 
 def _split(axes: dict[Var, Expr]) -> tuple[dict[Var, Expr], Var, Expr]:
-    require(axes and 0 not in map(ex.static, axes.values()), "the output is a scalar or empty")
+    require(0 not in map(ex.static, axes.values()), "the output is empty")
+    axes = axes or {index_var("column"): ex.i64(1)}
     *rows, column = axes
     return {axis: axes[axis] for axis in rows}, column, axes[column]
 

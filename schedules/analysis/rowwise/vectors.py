@@ -75,7 +75,8 @@ class _Reader:
         guard = self.lift(write.guard, _TRUE)
         require(self._is_uniform(guard), "a store's condition depends on a reduction")
         target = self._access(write.target, guard)
-        require(ex.used(target, [self.column]), "a store does not follow the last axis")
+        follows = ex.used(target, [self.column]) or not target.indices
+        require(follows, "a store does not follow the last axis")
         return Write(guard, target, self.lift(write.value, guard))
 
     def lift(self, expr: Expr, guard: Expr) -> Expr:

@@ -55,6 +55,11 @@ class _Builder:
             "k": ex.simplify(product.depth.size // (self.vector if self.along_k else 1)),
             "v": ex.i64(self.vector),
         }
+        # TVM shrinks a buffer to its tile only if it knows that no extent is negative.
+        extents = {size for one in product.parameters for size in getattr(one, "shape", ())}
+        for name, size in self.sizes.items():
+            if not extents.issuperset(ex.scalars(size)):
+                self.sizes[name] = tirx.max(size, 0)
         tiles = {
             "i": problem.m,
             "j": config.rows * config.repeat,
