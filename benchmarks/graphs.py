@@ -17,7 +17,7 @@ import tirsched
 from tirsched._measure.timing import Replay, compare
 from tirsched._targets import target_for
 
-WORDS, CALLS = 4096, 4
+WORDS = 4096
 Inputs = dict[str, Tensor]
 
 
@@ -113,8 +113,19 @@ def contenders(model: Any, inputs: Inputs) -> dict[str, Callable[[], Tensor]]:
     }
 
 
+class Launched(Replay):
+    """A call from the host, in place of a graph."""
+
+    def __init__(self, call: Callable[[], Tensor], sets: object) -> None:
+        self.calls, self._call = 1, call
+
+    def replay(self) -> None:
+        self._call()
+
+
 @torch.no_grad()
 def measure(name: str) -> dict[str, Any]:
+    torch.backends.cudnn.benchmark = True
     model, inputs = made(name)
     wide = {key: x.float() if x.is_floating_point() else x for key, x in inputs.items()}
     exact, calls = copy.deepcopy(model).float()(**wide)[0], contenders(model, inputs)
@@ -123,7 +134,11 @@ def measure(name: str) -> dict[str, Any]:
     errors = {key: float((call() - exact).norm() / exact.norm()) for key, call in calls.items()}
     if not max(errors.values()) <= 1.25 * errors["eager"]:
         raise RuntimeError(f"hf:{name}: a result is less accurate than eager PyTorch's: {errors}")
-    seconds = compare([Replay(call, [()] * CALLS) for call in calls.values()])
+    # transformers builds the mask of its eager attention with a copy that no graph can hold.
+    uncaptured = {"eager"} if model.config._attn_implementation == "eager" else set()
+    seconds = compare(
+        [(Launched if key in uncaptured else Replay)(call, [()]) for key, call in calls.items()]
+    )
     us = {key: round(one * 1e6, 1) for key, one in zip(calls, seconds, strict=True)}
     peers = {key: us[key] for key in ("eager", "torch.compile")}
     return {

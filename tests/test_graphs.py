@@ -150,6 +150,39 @@ def test_operators_share_kernels(name, dynamic, device):
     assert_fuses(function, normal(*shapes), families, device, lengths)
 
 
+def whisper_stem(x, w, b, second):
+    return F.gelu(F.conv1d(F.gelu(F.conv1d(x, w, b, padding=1)), second, b, 2, 1)).mT + 1
+
+
+@both_devices
+@pytest.mark.parametrize(
+    "function, shapes, families",
+    [
+        (
+            whisper_stem,
+            [(2, 8, 22), (768, 8, 3), (768,), (768, 768, 3)],
+            "RowWise GEMM RowWise GEMM RowWise",
+        ),
+        (
+            lambda x, w: F.conv2d(x, w, stride=8).flatten(2).mT,
+            [(2, 3, 24, 16), (128, 3, 8, 8)],
+            "RowWise GEMM",
+        ),
+        (
+            lambda x, w: F.conv2d(x, w, padding=2, dilation=2),
+            [(2, 8, 5, 6), (768, 8, 3, 3)],
+            "RowWise GEMM RowWise",
+        ),
+        (lambda x, w: F.conv2d(x, w), [(2, 16, 12, 12), (32, 16, 3, 3)], "Contraction"),
+    ],
+    ids=["stem", "patches", "dilated", "few filters"],
+)
+def test_convolutions_with_many_filters_become_products(function, shapes, families, device):
+    assert_fuses(
+        function, [t / 8 for t in normal(*shapes)], families, device, [0] + [None] * len(shapes[1:])
+    )
+
+
 @both_devices
 def test_q_k_and_v_are_one_product_and_their_norms_and_rotations_one_kernel(device):
     tensors = normal(X, W, (64, 64), (64, 64), (32,), (S, 32))

@@ -23,6 +23,7 @@ from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.tiles.fill import emit_fill
 from tirsched.tir_kernels._attention.operands import Operands
 from tirsched.tir_kernels._attention.spec import ATTENTION
+from tirsched.tir_kernels._attention.workspace import FEW_QUERIES
 from tirsched.tir_kernels._integers import power_of_two
 from tirsched.tir_kernels._loops import host_check
 from tirsched.tir_kernels._options import MAX_SIZE
@@ -45,7 +46,9 @@ class AttentionCase(Case[Config]):
     @property
     def sizes(self) -> Sizes:
         kv_len = self.kv_len or max(TYPICAL.kv_len, self.q_len)
-        return Sizes(self.batch or TYPICAL.batch, self.q_len, kv_len)
+        # Short sequences of a known length come in large batches.
+        tokens = TYPICAL.batch * TYPICAL.q_len if self.q_len > FEW_QUERIES else 0
+        return Sizes(self.batch or max(TYPICAL.batch, tokens // self.q_len), self.q_len, kv_len)
 
     @property
     def attention(self) -> Operands:

@@ -81,6 +81,7 @@ class TileScheduler:
         fitting = tirx.max(ex.i64(_SECTION_BYTES) // key_bytes, 1) * (
             attention.group // self.packed_heads
         )
+        fitting = _dividing(fitting, self.streams)
         sections = code.divide(streams + ex.i32(fitting) - 1, fitting)[0]
         size = code.divide(streams + sections - 1, sections)[0]
         section, within = code.divide(index, size * row_tiles)
@@ -157,3 +158,11 @@ class TileScheduler:
     def at_row(self, expr: Expr, tile: Tile, offset: Value) -> Expr:
         """One of the variant's expressions, for the real row nearest to the tile's `offset`-th."""
         return placed(self.variant.ranges.for_gpu(expr), tile.sequence, *self.nearest(tile, offset))
+
+
+def _dividing(fitting: Expr, streams: Expr) -> Expr:
+    """A short last section would leave most SMs waiting for its longest tiles."""
+    most, count = ex.static(ex.simplify(fitting)), ex.static(ex.simplify(streams))
+    if not most or not count or count % ceil_div(count, ceil_div(count, most)) == 0:
+        return fitting
+    return next((ex.i64(n) for n in range(most, most // 2, -1) if count % n == 0), fitting)

@@ -1,5 +1,7 @@
 """Device functions for values that are about to be rounded to 16 bits."""
 
+NAMES = ("__fdividef", "divide_full_range", "quick_erfc", "quick_tanh")
+
 # Good to two units in float32's last place for any divisor.
 FULL_RANGE = """__device__ __forceinline__ float divide_full_range(float a, float b) {
   float quotient;

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import tvm_ffi
 from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
@@ -12,7 +13,30 @@ from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.tiles import halves, memory
 
+_PLAIN = ir.TensorLoad, Var
 _WORDS = 4  # of the widest access
+
+
+class Terms:
+    """Works each function and each rounding out once. The CUDA compiler repeats many of them."""
+
+    def __init__(self) -> None:
+        self._known: dict[tvm_ffi.StructuralKey, Expr] = {}
+
+    def shared(self, value: Expr) -> Expr:
+        """It must be called outside any branch that a later call is not in."""
+        return ex.rewrite(halves.with_quick_rounding(value), (ir.Call, tirx.Cast), self._held)
+
+    def _held(self, node: Expr) -> Expr:
+        if isinstance(node, tirx.Cast):
+            is_costly = ex.dtype_of(node) == "float32" and not isinstance(node.value, _PLAIN)
+        else:
+            is_costly = ex.dtype_of(node) in ("float32", "uint16")
+        if not is_costly:
+            return node
+        if (key := tvm_ffi.StructuralKey(node)) not in self._known:
+            self._known[key] = code.variable("term", node)
+        return self._known[key]
 
 
 class Place(NamedTuple):
@@ -20,12 +44,13 @@ class Place(NamedTuple):
 
     exists: Expr
     columns: list[dict[Var, Expr]]
+    terms: Terms
 
     def at_start(self, expr: Expr) -> Expr:
         return ex.substitute(expr, self.columns[0])
 
     def each(self, expr: Expr) -> list[Expr]:
-        return [ex.substitute(expr, values) for values in self.columns]
+        return [self.terms.shared(ex.substitute(expr, values)) for values in self.columns]
 
 
 def plainly_read(function: RowFunction) -> list[tirx.Buffer]:
@@ -93,8 +118,8 @@ def _load_vector(first: ir.TensorLoad, wanted: Expr, count: int) -> list[Expr]:
 
 
 def store(write: Write, place: Place) -> None:
+    values = place.each(write.value)
     with code.when(tirx.all(place.exists, place.at_start(write.guard))):
-        values = place.each(write.value)
         if len(values) == 1:
             return code.assign(place.at_start(write.target), values[0])
         if ex.dtype_of(write.value) == "float32":

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
 from tirsched.schedules.analysis.rowwise.description import Fold, Read, RowFunction
@@ -14,7 +14,7 @@ from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.code import Value
 from tirsched.schedules.core.hardware import WARP, Gpu
 from tirsched.schedules.core.log_format import logged
-from tirsched.schedules.rowwise.accesses import Place, load_reads, plainly_read, store
+from tirsched.schedules.rowwise.accesses import Place, Terms, load_reads, plainly_read, store
 from tirsched.schedules.tiles import launch, memory, shuffles
 from tirsched.schedules.tiles.fragment import fold as fold_lane
 from tirsched.tir_kernels._integers import ceil_div
@@ -59,9 +59,12 @@ def emit(function: RowFunction, layout: Layout, gpu: Gpu) -> None:
         thread = cta.index * layout.threads + cta.thread
         _bind_axes(function, layout, thread)
         inside = code.variable("inside", ex.i64(thread) < thread_count(function, layout))
+        held = [] if layout.loops else _places(function, layout, inside, 0)
+        for place, term in itertools.product(held, _terms_of_places(function)):
+            place.each(term)  # while the previous kernel ends
         cta.await_previous_kernel(plainly_read(function))
+        load_reads(function, function.reads, held)
         results: dict[Var, Expr] = {}
-        held = [] if layout.loops else _loaded(function, function.reads, layout, inside, 0)
 
         def passes(*values: object) -> Iterator[list[Place]]:
             """The thread's vectors, with what `values` need."""
@@ -70,9 +73,8 @@ def emit(function: RowFunction, layout: Layout, gpu: Gpu) -> None:
                 return
             span = layout.lanes * layout.vectors * function.vector
             with code.loop(ceil_div(function.width, span), "turn", unroll=False) as turn:
-                places = _loaded(
-                    function, _needed(function, values), layout, inside, ex.i64(turn) * span
-                )
+                places = _places(function, layout, inside, ex.i64(turn) * span)
+                load_reads(function, _needed(function, values), places)
                 yield _with_results(places, results)
 
         for fold in function.folds:
@@ -104,19 +106,24 @@ def _bind_axes(function: RowFunction, layout: Layout, thread: Expr) -> None:
         code.emit(tirx.Bind(axis, ex.i64(value)))
 
 
-def _loaded(
-    function: RowFunction, reads: Sequence[Read], layout: Layout, inside: Expr, skipped: Value
-) -> list[Place]:
-    places, step = [], _lanes(function, layout) * function.vector
+def _terms_of_places(function: RowFunction) -> list[Expr]:
+    """The functions that depend on no tensor, as a rotation's frequencies do."""
+    late = [*(read.value for read in function.reads), *(fold.result for fold in function.folds)]
+    values = [write.value for write in function.writes]
+    return ex.outermost(
+        values, ir.Call, lambda call: ex.dtype_of(call) == "float32" and not ex.used(call, late)
+    )
+
+
+def _places(function: RowFunction, layout: Layout, inside: Expr, skipped: Value) -> list[Place]:
+    places, step, terms = [], _lanes(function, layout) * function.vector, Terms()
     for row, vector in itertools.product(range(layout.rows), range(layout.vectors)):
         moved = {axis: axis + row for axis in list(function.rows)[-1:]}
         column = function.column + skipped + vector * step
         limits = [at < function.rows[axis] for axis, at in moved.items()]
         exists = code.variable("exists", ex.all_of([inside, column < function.width, *limits]))
-        places.append(
-            Place(exists, [moved | {function.column: column + at} for at in range(function.vector)])
-        )
-    load_reads(function, reads, places)
+        columns = [moved | {function.column: column + at} for at in range(function.vector)]
+        places.append(Place(exists, columns, terms))
     return places
 
 

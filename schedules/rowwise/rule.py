@@ -25,6 +25,7 @@ from tirsched.tir_kernels._options import MAX_SIZE
 
 _THREADS, _MOST_THREADS, _TILE_THREADS = 128, 1024, 256
 _HELD = 16  # a thread's columns, which its registers keep until the row's result is known
+_IN_ONE_WARP = 3  # vectors of a thread
 _WIDTHS = (256, 2048)  # a fold over a symbolic width has a kernel up to each, and one beyond
 _ROWS = 4  # of a thread, where they share loads or arithmetic
 _MOST_NODES = 1000  # of an expression that is worth unrolling
@@ -71,6 +72,8 @@ class RowCase(Case[Layout]):
             return Layout(_MOST_THREADS, _MOST_THREADS, held, loops=1)
         if count <= WARP:
             return Layout(_THREADS, power_of_two(count))
+        if count <= WARP * _IN_ONE_WARP:  # which needs no barrier
+            return Layout(_THREADS, WARP, ceil_div(count, WARP))
         lanes = round_up(ceil_div(count, held), WARP)
         return Layout(lanes if lanes > WARP else _THREADS, lanes, ceil_div(count, lanes))
 

@@ -14,7 +14,7 @@ from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.hardware import WARP, Gpu
 from tirsched.schedules.core.log_format import logged
-from tirsched.schedules.rowwise.accesses import Place, load_reads, plainly_read, store
+from tirsched.schedules.rowwise.accesses import Place, Terms, load_reads, plainly_read, store
 from tirsched.schedules.tiles import launch, memory
 from tirsched.tir_kernels._integers import ceil_div
 
@@ -104,4 +104,6 @@ class Transpose:
         function = self.function
         down, across = self.axis + ex.i64(row), function.column + ex.i64(column)
         exists = tirx.all(down < function.rows[self.axis], across < function.width)
-        return Place(code.variable("exists", exists), [{self.axis: down, function.column: across}])
+        return Place(
+            code.variable("exists", exists), [{self.axis: down, function.column: across}], Terms()
+        )

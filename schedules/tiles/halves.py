@@ -2,14 +2,21 @@
 
 import numpy as np
 from tvm import tirx
+from tvm.script import tirx as T
 from tvm.tirx import Expr
 
 from tirsched.schedules.core import code
-from tirsched.schedules.core.expr import cast, dtype_of, u32
+from tirsched.schedules.core.expr import cast, dtype_of, rewrite, u32
 
 PTX_TYPE = {"float16": "f16", "bfloat16": "bf16"}
 NIBBLE_POWER = {"float16": 1024.0, "bfloat16": 128.0}  # where the mantissa's last bit is 1
 _AND_OR = 0xEA  # lop3's truth table for (a & b) | c
+_BFLOAT16_BITS = """__device__ __forceinline__ unsigned short bfloat16_bits(float value) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(value), "f"(0.0f));
+  return pair >> 16;
+}
+"""
 
 
 def constant(dtype: str, low: float, high: float | None = None) -> Expr:
@@ -39,6 +46,25 @@ def widen(dtype: str, word: Expr) -> list[Expr]:
 def pack(dtype: str, low: Expr, high: Expr) -> Expr:
     """Two float32 values, rounded."""
     return code.computed(f"cvt.rn.{PTX_TYPE[dtype]}x2.f32", "uint32", high, low)
+
+
+def with_quick_rounding(value: Expr) -> Expr:
+    """The instruction that rounds one value to bfloat16 is four times slower than that for a pair.
+
+    The outermost rounding is left for `join`.
+    """
+
+    def rounded(node: tirx.Cast) -> Expr:
+        if (dtype_of(node), dtype_of(node.value)) != ("bfloat16", "float32"):
+            return node
+        bits = T.cuda.func_call(
+            "bfloat16_bits", node.value, source_code=_BFLOAT16_BITS, return_type="uint16"
+        )
+        return tirx.reinterpret("bfloat16", bits)
+
+    if isinstance(value, tirx.Cast):
+        return tirx.Cast(dtype_of(value), rewrite(value.value, tirx.Cast, rounded))
+    return rewrite(value, tirx.Cast, rounded)
 
 
 def join(low: Expr, high: Expr) -> Expr:

@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 
 from tirsched.schedules.core.quick import ERFC_TERMS
@@ -89,6 +90,7 @@ BY_NAME = {
     **{f"{name}f": function for name, function in BUILT_IN.items()},
     "__fdiv_rn": np.divide,
     "__fsqrt_rn": np.sqrt,
+    "bfloat16_bits": lambda x: np.asarray(x).astype(ml_dtypes.bfloat16).view(np.uint16),
     "quick_tanh": _quick_tanh,
     "quick_erfc": _quick_erfc,
     "__fdividef": divide,

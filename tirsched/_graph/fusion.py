@@ -6,7 +6,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from tirsched._graph import attention, gates, products, rows, siblings
+from tirsched._graph import attention, convolutions, gates, products, rows, siblings
 from tirsched._graph.graph import Graph
 from tirsched._graph.reader import Reader
 from tirsched._graph.writer import Writer
@@ -44,6 +44,7 @@ def _fuse(graph: Graph, for_our_rules: bool) -> None:
         return rows.fuse_rows(graph, folds=False)
     attention.fuse_attention(graph)
     products.fuse_products(graph)
+    convolutions.unfold_convolutions(graph)
     gates.fuse_gates(graph)
     siblings.join_products(graph)
     attention.absorb_views(graph)

@@ -57,13 +57,16 @@ class Replay:
                 call(*tensors)
             self.graph.capture_end()
 
+    def replay(self) -> None:
+        self.graph.replay()
+
     def seconds(self, replays: int) -> float:
         """The median time of one call."""
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
-        self.graph.replay()
+        self.replay()
         marks[0].record()
         for mark in marks[1:]:
-            self.graph.replay()
+            self.replay()
             mark.record()
         torch.cuda.synchronize()
         spans = (start.elapsed_time(end) for start, end in itertools.pairwise(marks))

@@ -85,10 +85,14 @@ class Epilogue:
         return (column, row) if self.transposed else (row, column)
 
     def prefetch(self, sums: Fragment, tile: Tile) -> None:
-        """Brings a residual into L2 while the sums are computed."""
-        for run in (
-            one.run for formula in self.formulas.all for one in formula.inputs if one.by_row
-        ):
+        """Brings a bias into L1 and a residual into L2, while the sums are computed."""
+        inputs = [one for formula in self.formulas.all for one in formula.inputs]
+        for bias in (one for one in inputs if not one.by_row):
+            column = sums.first_column + tirx.min(sums.lane * BLOCK, sums.columns - 1)
+            with code.when(self._has(bias, tile)):
+                address = self._address(bias, tile, *self._clamped(tile, ex.i32(0), column))
+                code.ptx("prefetch.global.L1", address)
+        for run in (one.run for one in inputs if one.by_row):
             line = 128 // run.item_bytes
             for band in range(len(sums.bands)):
                 for first in range(0, sums.columns, line * WARP // BAND):
@@ -185,11 +189,8 @@ class Epilogue:
             lines, size = 1 + one.by_row, one.run.item_bytes // 2
             count, fill = width // BLOCK * lines * size, None if all(one.runs) else 0
             loaded[one.name] = words = code.registers("input", count, fill=fill)
-            absent = (
-                self.gemm.in_part(at, tile.column) for at, run in enumerate(one.runs) if not run
-            )
             with (
-                code.when(ex.all_of(map(tirx.Not, absent))),
+                code.when(self._has(one, tile)),
                 code.unrolled(width // BLOCK, "block") as block,
             ):
                 for half in range(lines):
@@ -199,6 +200,10 @@ class Epilogue:
                     pair = [code.nth(words, (block * lines + half) * size + w) for w in range(size)]
                     memory.load_global(pair, self._address(one, tile, *at))
         return loaded
+
+    def _has(self, source: Input, tile: Tile) -> Expr:
+        absent = (at for at, run in enumerate(source.runs) if run is None)
+        return ex.all_of(tirx.Not(self.gemm.in_part(at, tile.column)) for at in absent)
 
     def _address(self, source: Input, tile: Tile, row: Expr, column: Expr) -> Expr:
         """A branch for each part would take more registers than this choice among addresses."""
@@ -223,7 +228,7 @@ class Epilogue:
     ) -> list[Strip]:
         """16-bit values are rounded in pairs: otherwise ptxas serialises every wgmma."""
         (band, first, width), strips = place, []
-        for value in formula.values:
+        for value in map(halves.with_quick_rounding, formula.values):
             in_pairs = ex.dtype_of(value) != "float32"
             each, dtype = (2, "uint32") if in_pairs else (4, "float32")
             strips.append(Strip(*place, code.registers("results", width // BLOCK * each, dtype)))

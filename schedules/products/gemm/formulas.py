@@ -13,6 +13,7 @@ from tvm.tirx import Expr, Var
 from tirsched.schedules.analysis.product.description import Output
 from tirsched.schedules.analysis.product.parts import Part
 from tirsched.schedules.core import expr as ex
+from tirsched.schedules.core import quick
 from tirsched.schedules.core.runs import Run, dense_along, run_along
 from tirsched.tir_kernels._options import HALF_DTYPES
 
@@ -90,7 +91,34 @@ def formulas_of(output: Output, totals: list[Var], parts: list[Part]) -> Formula
     later = ex.replace_equal(output.result, dict(zip(firsts, rounded, strict=True)))
     if len(firsts) > len(totals) or ex.used(later, totals) or later in set(rounded) or not firsts:
         return Formulas(_formula([output.result], output, parts), [], None)
+    if isinstance(later, tirx.Cast) and any(map(_is_function, ex.find(later, ir.Call))):
+        later = tirx.Cast(ex.dtype_of(later), _unrounded(later.value))
     return Formulas(_formula(firsts, output, parts), rounded, _formula([later], output, parts))
+
+
+def _is_function(node: Expr) -> bool:
+    """Whether `accurate` has made it quick. Those pass a small error on as a small one."""
+    name = ex.function_name(node)
+    called = node.args[0] if name and node.args else None
+    return name == "exp2" or (isinstance(called, ir.StringImm) and called.value in quick.NAMES)
+
+
+def _unrounded(value: Expr, in_sum: bool = False) -> Expr:
+    """An activation's steps stay in float32: that is more accurate, and half the instructions.
+
+    A sum that is rounded and then added to stays so, as `x + 1024 - 1024` may be meant to round.
+    """
+    inner = value.value if isinstance(value, tirx.Cast) else None
+    if isinstance(inner, tirx.Cast) and ex.dtype_of(value) == ex.dtype_of(inner.value) == "float32":
+        meant = in_sum and isinstance(inner.value, tirx.Add | tirx.Sub)
+        return value if meant or ex.dtype_of(inner) not in HALF_DTYPES else _unrounded(inner.value)
+    if isinstance(value, tirx.Add | tirx.Sub | tirx.Mul):
+        return type(value)(
+            *(_unrounded(side, not isinstance(value, tirx.Mul)) for side in (value.a, value.b))
+        )
+    if _is_function(value):
+        return ir.Call(value.op, [*map(_unrounded, value.args)], ret_ty=value.ty)
+    return value
 
 
 def _formula(values: list[Expr], output: Output, parts: list[Part]) -> Formula:
