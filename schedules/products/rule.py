@@ -69,7 +69,10 @@ def _by_gemm(gemm: Gemm, gpu: Gpu) -> list[Branch]:
         return [Branch(given(True), GemmCase(gemm, ceil_div(count, groups), gpu))]
     bounds = (*_PACKED_BOUNDS, *_GEMM_BOUNDS) if gemm.weights.format.packed else _GEMM_BOUNDS
     return [
-        Branch(given(m == bounds[-1] or rows <= m * groups), GemmCase(gemm, m, gpu)) for m in bounds
+        Branch(
+            given(m == bounds[-1] or rows <= m * groups), GemmCase(gemm, m, gpu, m == bounds[-1])
+        )
+        for m in bounds
     ]
 
 

@@ -40,7 +40,7 @@ def _is_view(node: Node) -> bool:
 
 def _try(graph: Graph, last: Node, members: list[Node]) -> bool:
     fused = graph.fused([last], members) if len(members) > 1 else None
-    kernel = fused and graph.once(_accepted, fused.kernel)
+    kernel = graph.once(_accepted, fused.kernel) if fused else None
     return bool(fused and kernel and graph.replace(Node(kernel, fused.inputs, fused.outputs)))
 
 

@@ -118,6 +118,15 @@ def _wanted_shape(kernel: Kernel, step: Step) -> tuple[Buffer, list[Expr]] | Non
         shape = [part for at, size in pairs for part in _joined(at, size, extents)]
         if len(shape) > len(load.indices):
             return load.source, shape
+        # The product rule looks for a bias's columns in its last axis.
+        if (
+            kernel.is_product
+            and step is kernel.out
+            and load.source not in reduced
+            and ex.moving_index(load)
+            and ex.static(shape[-1]) == 1
+        ):
+            return load.source, [size for size in shape if ex.static(size) != 1]
     return None
 
 

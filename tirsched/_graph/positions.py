@@ -24,7 +24,7 @@ def settle(graph: Graph, node: Node) -> Node:
     if not (kernel.is_map and formulas and node.inputs) or "float" in str(kernel.out.buffer.dtype):
         return node
     fused = graph.fused([node], node.producers)
-    formula = fused and graph.once(_simplified, fused.kernel)
+    formula = graph.once(_simplified, fused.kernel) if fused else None
     if formula is None or formula.length > _LONGEST_FORMULA or formula.is_costly:
         return node
     return graph.add(Node(formula, [], node.outputs))

@@ -51,14 +51,16 @@ class Reader:
         self._first_used = {pick.tuple_value for pick in picks if pick.index == 0}
         self._whole = _tuples_used_whole(block)
         for binding in block.bindings:
-            touches = self._changed and self._changed & {binding.var, *_variables(binding.value)}
-            if touches and getattr(binding.value, "tuple_value", None) in self._tuples:
-                touches = False
-            if touches or not self._read(binding.var, binding):
+            if self._must_stay(binding) or not self._read(binding.var, binding):
                 self._keep(binding)
             elif not isinstance(binding.var, relax.DataflowVar):
                 self.tensors[binding.var].escapes = True
         self.graph.prune(self.graph.nodes)
+
+    def _must_stay(self, binding: relax.Binding) -> bool:
+        if not self._changed or getattr(binding.value, "tuple_value", None) in self._tuples:
+            return False
+        return not self._changed.isdisjoint([binding.var, *_variables(binding.value)])
 
     def _keep(self, binding: relax.Binding) -> None:
         used = [self._tensor(variable) for variable in _variables(binding.value)]
@@ -86,7 +88,7 @@ class Reader:
         if numbers.tobytes() != numbers[:1].tobytes() * len(numbers):
             return None
         kernel = self.graph.once(_filled, (*data.shape,), repr(numbers[0].item()), dtype)
-        return kernel and self._add(kernel, [])[0]
+        return self._add(kernel, [])[0] if kernel else None
 
     def _read(self, variable: relax.Var, binding: relax.Binding) -> bool:
         value = binding.value

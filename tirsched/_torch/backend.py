@@ -73,7 +73,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    options = {"scale": scale, "enable_gqa": enable_gqa}
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
     return scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, **options
     )

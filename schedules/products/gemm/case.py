@@ -19,12 +19,16 @@ from tirsched.schedules.products.stand_ins import reads_alike
 from tirsched.schedules.tiles.roles import consumer_registers
 from tirsched.schedules.tiles.scheduler import fewest_workers
 
+# A tile that just fills one wave at `m` rows may be a poor one for more.
+_LARGER, _RERANKED = (1, 1.5, 3, 4), 24
+
 
 @dataclass(frozen=True)
 class GemmCase(Case[Config]):
     gemm: Gemm
     m: int  # the row count to rank tiles for
     gpu: Gpu
+    has_no_limit: bool = False  # it also serves any count above `m`
     family = "GEMM"
     config_types = (Wgmma, Mma)
 
@@ -37,7 +41,16 @@ class GemmCase(Case[Config]):
         return [plain] * (plain != self.problem)
 
     def candidates(self) -> list[Config]:
-        return candidates(self.problem, self.m, self.gpu)
+        ranked = candidates(self.problem, self.m, self.gpu)
+        if not self.has_no_limit:
+            return ranked
+        counts = [round(self.m * factor) for factor in _LARGER]
+        best = min(
+            ranked[:_RERANKED],
+            default=None,
+            key=lambda one: sum(estimate_us(self.problem, m, one, self.gpu) / m for m in counts),
+        )
+        return sorted(ranked, key=lambda one: one != best)
 
     def fits(self, config: Config) -> bool:
         return fits(self.problem, config, self.gpu)

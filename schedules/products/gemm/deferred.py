@@ -3,6 +3,7 @@
 What follows the epilogue's first rounding waits too: activation and residual.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -56,15 +57,19 @@ class Deferred:
 
     def leave_at(self, step: Expr | int, onward: bool = False) -> None:
         """Does what is due at `step`, or `onward` from it everything."""
-        due = 0
+        *dues, end = itertools.accumulate((steps for _, steps in self._work()), initial=0)
+        works = (work for work, _ in self._work())
         if onward and self._piece < _WHOLE:  # in a loop, or ptxas would do all pieces at once
-            left = ex.simplify(tirx.max(sum(steps for _, steps in self._work()) - ex.i32(step), 0))
+            left = ex.simplify(tirx.max(end - ex.i32(step), 0))
             with code.loop(left, "piece", unroll=False) as piece, code.when(left > 0):
-                return self.leave_at(step + piece)
-        for work, steps in self._work():
-            with code.when(step <= due if onward else step == due), code.when(self.tile.b >= 0):
-                work()
-            due += steps
+                self.leave_at(step + piece)
+        elif onward or not self.later:
+            for due, work in zip(dues, works, strict=True):
+                with code.when(step <= due if onward else step == due), code.when(self.tile.b >= 0):
+                    work()
+        else:
+            with code.when(tirx.all(step < end, self.tile.b >= 0)):
+                _by_halves(step, dues, works)
 
     def _work(self) -> Iterator[tuple[Callable[[], None], int]]:
         """Each with the steps that it gets."""
@@ -110,3 +115,15 @@ class Deferred:
     def _put(self, part: list[Strip]) -> None:
         for strip in part:
             self.epilogue.put(self.sums[0], self.tile, strip)
+
+
+def _by_halves(step: Expr, dues: list[int], works: Iterator[Callable[[], None]]) -> None:
+    """Each test lies in another line of the instruction cache, so a step should pass few."""
+    if len(dues) == 1:
+        with code.when(step == dues[0]):
+            return next(works)()
+    middle = len(dues) // 2
+    with code.when(step < dues[middle]):
+        _by_halves(step, dues[:middle], works)
+    with code.otherwise():
+        _by_halves(step, dues[middle:], works)
