@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -296,3 +297,10 @@ def test_the_report_gives_each_calls_share_of_the_time():
 def test_the_report_refuses_other_inputs():
     with pytest.raises(ValueError, match="inputs must be a list of main's 1 arguments"):
         tirsched.report(imported(torch.relu, *normal(X)), H100, inputs=[])
+
+
+def test_a_constant_of_equal_elements_is_not_made_again_on_each_call():
+    ones = relax.const(np.ones((64, 64), "float16"))
+    mod = relax_module(lambda x: relax.op.matmul(x, ones), ((S, 64), "float16"))
+    assert launches(mod) == [(1, "GEMM")]
+    assert (fused_main(mod, "cpu")(torch.ones(S, 64).half()) == 64).all()

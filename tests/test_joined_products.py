@@ -16,6 +16,8 @@ from support import (
 from tvm import te, tirx, topi
 
 from tirsched._measure.checker import allowed_error, largest_error
+from tirsched.schedules.core.choice import pinned
+from tirsched.schedules.core.log_format import encode
 from tirsched.schedules.core.rule import choose
 from tirsched.schedules.products.gemm.problem import Mma, Wgmma
 from tirsched.schedules.products.rule import Products
@@ -138,3 +140,10 @@ def test_two_sums_of_different_inputs_are_declined():
     out, reasons = topi.multiply(product(x, ws[0], "nk"), product(y, ws[1], "nk")), []
     assert not choose([Products()], te.create_prim_func([x, y, *ws, out]), H100, reasons)
     assert reasons == ["its two sums are not products of one input"]
+
+
+@pytest.mark.parametrize("make, width", [(side_by_side, 256), (gated, 128)])
+def test_the_record_of_its_widest_part_still_applies(make, width):
+    lookup = pinned({f"gemm:dtype=float16,k=64,m=512,n={width}": encode(TILES["deferred"])})
+    (choice,) = choose([Products(lookup)], make(512, (256, 128, 128), 64, "nk")[0], H100)
+    assert choice.config == TILES["deferred"]

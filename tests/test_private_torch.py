@@ -1,6 +1,7 @@
 """PyTorch's private names, which pyproject.toml's upper bound is for. No public one will do."""
 
 import functools
+import importlib
 import re
 
 import pytest
@@ -18,6 +19,7 @@ TESTED = {
     "torch._C._len_torch_dispatch_stack",
     "torch._convert_weight_to_int4pack",
     "torch._decomp.get_decompositions",
+    "torch._dynamo.backends.common",  # tests/test_backend.py
     "torch._prims_common.is_non_overlapping_and_dense_or_false",
     "torch._scaled_mm",
     "torch._weight_int4pack_mm",
@@ -29,6 +31,7 @@ TESTED = {
 def test_the_package_uses_these_and_no_others():
     source = "".join(path.read_text() for path in (ROOT / "tirsched").rglob("*.py"))
     assert set(re.findall(r"(?<![\w.])torch(?:\.utils)?\._[\w.]+", source)) == TESTED
+    importlib.import_module("torch._dynamo.backends.common")
     for name in TESTED:
         if "cuda" not in name:  # a build without CUDA lacks those
             assert functools.reduce(getattr, name.split(".")[1:], torch) is not None

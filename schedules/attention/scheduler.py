@@ -163,6 +163,9 @@ class TileScheduler:
 def _dividing(fitting: Expr, streams: Expr) -> Expr:
     """A short last section would leave most SMs waiting for its longest tiles."""
     most, count = ex.static(ex.simplify(fitting)), ex.static(ex.simplify(streams))
-    if not most or not count or count % ceil_div(count, ceil_div(count, most)) == 0:
+    if not most or not count:
+        return fitting
+    size = ceil_div(count, ceil_div(count, most))
+    if not 0 < 2 * (count % size) < size:
         return fitting
     return next((ex.i64(n) for n in range(most, most // 2, -1) if count % n == 0), fitting)

@@ -137,13 +137,18 @@ class Kernel:
         return ex.same(*sizes) and all(ex.same(place, self.out.moving) for place in places)
 
     @cached_property
+    def variables(self) -> list[Var]:
+        """The caller's, of which some may be known only once another call has run."""
+        own = {v for step in self.steps for v in (*step.axes, *step.reduce, step.total)}
+        parts = [[s.value, s.buffer.shape, [*s.reduce.values()]] for s in self.steps]
+        return [v for v in ex.scalars([parts, [t.shape for t in self.inputs]]) if v not in own]
+
+    @cached_property
     def sizes(self) -> list[Var]:
         """The variables that no extent of a parameter gives away."""
         tensors = [*self.inputs, *(step.buffer for step in self.outputs)]
         known = {size for tensor in tensors for size in tensor.shape}
-        known |= {v for step in self.steps for v in (*step.axes, *step.reduce, step.total)}
-        parts = [[s.value, s.buffer.shape, [*s.reduce.values()]] for s in self.steps]
-        return [v for v in ex.scalars([parts, [t.shape for t in tensors]]) if v not in known]
+        return [variable for variable in self.variables if variable not in known]
 
     @cached_property
     def func(self) -> tirx.PrimFunc:

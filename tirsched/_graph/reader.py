@@ -46,7 +46,7 @@ class Reader:
         self.kept: dict[relax.Var, relax.Binding] = {}
         self._tuples: dict[relax.Var, list[Tensor]] = {}
         self._nodes: dict[Hashable, Node] = {}
-        self._changed = _changed_in_place(block)
+        self._changed = _changed_in_place(mod, block)
         picks = (b.value for b in block.bindings if isinstance(b.value, relax.TupleGetItem))
         self._first_used = {pick.tuple_value for pick in picks if pick.index == 0}
         self._whole = _tuples_used_whole(block)
@@ -88,7 +88,9 @@ class Reader:
         if numbers.tobytes() != numbers[:1].tobytes() * len(numbers):
             return None
         kernel = self.graph.once(_filled, (*data.shape,), repr(numbers[0].item()), dtype)
-        return self._add(kernel, [])[0] if kernel else None
+        (tensor,) = self._add(kernel, []) if kernel else [Tensor()]
+        tensor.given, tensor.is_early = value, True  # for whatever does not inline it
+        return tensor
 
     def _read(self, variable: relax.Var, binding: relax.Binding) -> bool:
         value = binding.value
@@ -225,12 +227,18 @@ def _variables(value: relax.Expr) -> Sequence[relax.Var]:
     return [v for v in relax.analysis.free_vars(value) if not isinstance(v.ty, ir.PrimType)]
 
 
-def _changed_in_place(block: relax.DataflowBlock) -> set[relax.Var]:
+def _changed_in_place(mod: tvm.IRModule, block: relax.DataflowBlock) -> set[relax.Var]:
     """What reads or makes these must stay where it is."""
     changed = set[relax.Var]()
     for call in (b.value for b in block.bindings if operator_of(b.value) in _IN_PLACE):
         arguments = call.args[1].fields if operator_of(call) == _IN_PLACE[0] else call.args[1:]
         changed.update(arguments[int(at)] for at in call.attrs.inplace_indices if at >= 0)
+    for binding in reversed(block.bindings) if changed else ():
+        call = binding.value
+        if binding.var in changed and operator_of(call) == "relax.call_tir":
+            func = mod[call.args[0]]
+            if isinstance(func, tirx.PrimFunc) and relax.analysis.has_reshape_pattern(func):
+                changed.update(_variables(call))  # it will be a view of that
     return changed
 
 

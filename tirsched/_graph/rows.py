@@ -114,11 +114,16 @@ def fuse_stored_rows(graph: Graph) -> None:
         if node not in graph or node.kernel.is_product or node.kernel.transposes:
             continue
         late = {tensor for tensor in node.inputs if not tensor.is_early}
-        for first in (one for one in node.producers if not one.kernel.is_product):
+        for first in (one for one in node.producers if one.inputs and not one.kernel.is_product):
             alike = ex.same(first.kernel.out.buffer.shape, node.kernel.out.buffer.shape)
             slots = [at for at, tensor in enumerate(node.inputs) if tensor.node is first]
             in_place = node.kernel.reductions or all(map(node.kernel.is_elementwise_in, slots))
-            if alike and in_place and late <= {*first.inputs, *first.outputs}:
+            ready = late | {*node.kernel.variables} <= {
+                *first.inputs,
+                *first.outputs,
+                *first.kernel.variables,
+            }
+            if alike and in_place and ready:
                 fused = graph.fused([first, node], [])
                 if (
                     fused

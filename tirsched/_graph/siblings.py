@@ -47,13 +47,13 @@ def join_heads(graph: Graph) -> None:
 
 
 def _join(graph: Graph, nodes: Iterable[Node], join: Callable[[Kernel], Joined]) -> None:
-    families: dict[frozenset[Tensor], list[Node]] = {}
+    families: dict[tuple[frozenset[Tensor], frozenset[Var]], list[Node]] = {}
     for node in nodes:
         late = frozenset(tensor for tensor in node.inputs if not _is_early(tensor))
         if not node.escapes:
             shared = frozenset(tensor for tensor in node.inputs if len(tensor.users) > 1)
-            families.setdefault(late or shared, []).append(node)
-    for family in (nodes for inputs, nodes in families.items() if inputs):
+            families.setdefault((late or shared, frozenset(node.kernel.variables)), []).append(node)
+    for family in (nodes for (inputs, _), nodes in families.items() if inputs):
         for at in range(0, len(family) - 1, _MOST_PARTS):
             parts = family[at : at + _MOST_PARTS]
             both = graph.fused(parts, []) if len(parts) > 1 else None

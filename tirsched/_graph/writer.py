@@ -51,8 +51,8 @@ class Writer:
         self.builder.emit_normalized(binding)
 
     def _in_shape(self, tensor: Tensor, shape: Sequence[tirx.Expr] | None) -> relax.Expr:
-        if tensor.node is not None and tensor not in self._made:
-            for node in in_order([tensor.node], lambda one: one.outputs[0] not in self._made):
+        if tensor.given is None and tensor.node is not None and tensor not in self._made:
+            for node in in_order([tensor.node], self._is_due):
                 self._run(node)
         if isinstance(tensor.given, relax.Var):
             self._bind(tensor.given)
@@ -60,6 +60,9 @@ class Writer:
         if shape is None or tvm_ffi.structural_equal(shape_of(value), list(shape)):
             return value
         return self.builder.emit(relax.op.reshape(value, list(shape)))
+
+    def _is_due(self, node: Node) -> bool:
+        return node.outputs[0].given is None and node.outputs[0] not in self._made
 
     def _run(self, node: Node) -> None:
         if (old := node.original) is None:

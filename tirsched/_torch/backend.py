@@ -13,7 +13,6 @@ from functorch.compile import make_boxed_func, nop
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils._pytree import tree_leaves
 from tvm import relax
 from tvm.target import Target
 
@@ -23,7 +22,7 @@ from tirsched._relax.passes import rewrite_calls
 from tirsched._report import report
 from tirsched._targets import detected
 from tirsched._torch.aten.decompositions import decompositions
-from tirsched._torch.importer import Refused, import_graph, obstacle
+from tirsched._torch.importer import Refused, import_graph, obstacle, tensors_of
 from tirsched._torch.operator import NAMESPACE
 from tirsched._torch.partition import partitioned, symbols_of
 
@@ -102,9 +101,7 @@ def _keep_attention_whole(module: fx.GraphModule) -> None:
 
 
 def _tensors(*nodes: fx.Node) -> list[Tensor]:
-    return [
-        t for t in tree_leaves([node.meta.get("val") for node in nodes]) if isinstance(t, Tensor)
-    ]
+    return [tensor for node in nodes for tensor in tensors_of(node)]
 
 
 def _compiled(module: fx.GraphModule, options: _Options) -> Callable[..., Any]:
@@ -147,9 +144,7 @@ def _compiled(module: fx.GraphModule, options: _Options) -> Callable[..., Any]:
 def _obstacle(node: fx.Node, device: torch.device) -> str:
     if node.meta.get("unbacked_bindings") or isinstance(node.meta.get("val"), torch.SymFloat):
         return "it reads a number from a tensor"
-    if (not _tensors(node) and node.meta.get("val") is None) or isinstance(
-        node.target, torch._ops.HigherOrderOperator
-    ):
+    if node.meta.get("val") is None or getattr(node.target, "namespace", "") == "higher_order":
         return "it is a check, or calls other graphs"
     if any(
         tensor.ndim and tensor.device != device for tensor in _tensors(node, *node.all_input_nodes)
@@ -175,8 +170,7 @@ class _Run:
             lambda _, call: _from_pytorch(call, device), "tirsched.torch_memory"
         )
         passes = pipeline_with([allocation], target, options.logs, tf32)
-        with torch._subclasses.fake_tensor.unset_fake_temporarily():
-            executable = tvm.compile(self._mod, target, relax_pipeline=passes)
+        executable = tvm.compile(self._mod, target, relax_pipeline=passes)
         self._main = relax.VirtualMachine(executable, tvm.device(device.type, device.index or 0))[
             "main"
         ]
@@ -204,11 +198,13 @@ class _Run:
 
 def _order_of(example: Tensor) -> tuple[int, ...] | None:
     """Its axes from the outermost in memory, unless that is their own order."""
-    strides = [
-        getattr(getattr(stride, "node", None), "hint", stride) for stride in example.stride()
-    ]
+    sizes, strides = (
+        [getattr(getattr(n, "node", None), "hint", n) for n in numbers]
+        for numbers in (example.shape, example.stride())
+    )
     order = (*sorted(range(example.ndim), key=lambda axis: -strides[axis]),)
-    return None if torch._prims_common.is_contiguous_or_false(example) else order
+    moving = [axis for axis in order if sizes[axis] != 1]
+    return None if moving == sorted(moving) else order
 
 
 def _as_tvm_needs(tensor: Tensor, device: torch.device) -> Tensor:

@@ -8,7 +8,6 @@ import tvm
 import tvm_ffi
 from torch import fx
 from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgument
-from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.numbers import int_oo
 from tvm import relax
 from tvm.relax import op
@@ -39,14 +38,19 @@ def import_graph(module: fx.GraphModule, symbols: list[torch.SymInt]) -> tvm.IRM
     return _Importer().graph(module, symbols)
 
 
+def tensors_of(node: fx.Node) -> list[torch.Tensor]:
+    value = node.meta.get("val")
+    values = value if isinstance(value, list | tuple) else [value]
+    return [one for one in values if isinstance(one, torch.Tensor)]
+
+
 def obstacle(node: fx.Node) -> str:
     """What keeps a call from being imported, as far as that shows without trying; "" if nothing."""
     if not _is_known(node):
         return "TVM cannot import it"
     try:
-        for value in tree_leaves([one.meta.get("val") for one in (node, *node.all_input_nodes)]):
-            if isinstance(value, torch.Tensor):
-                _require_plain("each tensor", value)
+        for tensor in (t for one in (node, *node.all_input_nodes) for t in tensors_of(one)):
+            _require_plain("each tensor", tensor)
     except ValueError as error:
         return str(error)
     return ""

@@ -37,8 +37,11 @@ class GemmCase(Case[Config]):
         return self.gemm.describe(self.m)
 
     def similar_problems(self) -> list[Problem]:
-        plain = replace(self.problem, fusion=Fusion())
-        return [plain] * (plain != self.problem)
+        """The plain product of its size, and then the widest of those that it joins."""
+        plain, parts = replace(self.problem, fusion=Fusion()), self.gemm.parts
+        widest = max(int(part.columns.size) for part in parts) if parts else plain.n
+        alone = replace(plain, n=widest // self.problem.fusion.sums)
+        return [problem for problem in (plain, alone) if problem != self.problem]
 
     def candidates(self) -> list[Config]:
         ranked = candidates(self.problem, self.m, self.gpu)
