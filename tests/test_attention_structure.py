@@ -48,6 +48,17 @@ def test_each_score_and_mask(name, form, device):
 
 
 @both_devices
+@pytest.mark.parametrize("gain", [1.0, 1.5])
+def test_padding_by_arithmetic_keeps_the_scores(gain, device):
+    """As ONNX's encoders have it. The larger gain takes the lowest float32 out of range."""
+    padded = Variant(
+        lambda f, s, b, h, i, j, keep: (s + (1.0 - f.real(keep[b, j])) * -3.4e38) * gain,
+        tensors=lambda z: [(torch.arange(z.kv_len) < torch.tensor([[z.kv_len], [9]])).long()],
+    )
+    SMALL.but(variant=padded).check(device, "hopper")
+
+
+@both_devices
 @pytest.mark.parametrize(
     "style",
     ["after", "inverse", "no maximum", "base 2", "log", "epsilon", "floor", "guarded", "no NaN"],

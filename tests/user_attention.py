@@ -74,6 +74,10 @@ VARIANTS = {
         lambda f, s, b, h, i, j, bias: (s + f.real(bias[b, i, j])) * 0.5,
         tensors=lambda z: [torch.randn(z.batch, z.q_len, z.kv_len).bfloat16()],
     ),
+    "biases that cancel": Variant(
+        lambda f, s, b, h, i, j, times: s + (times[i] - times[j]) * 0.01,
+        tensors=lambda z: [1e9 + 64.0 * (torch.arange(max(z.q_len, z.kv_len)) % 5)],
+    ),
     "documents": Variant(
         mask=lambda f, b, h, i, j, ids: f.both(j <= i, ids[b, i] == ids[b, j]), tensors=_documents
     ),

@@ -11,9 +11,11 @@ from tvm.tirx import Expr, Var
 
 from tirsched.schedules.analysis.stages import FLOATS
 from tirsched.schedules.core import expr as ex
+from tirsched.tir_kernels._attention.loops import LOWEST
 from tirsched.tir_kernels._options import HALF_DTYPES
 
 Term = tuple[float, Expr]  # a constant, and what it multiplies
+HIGHEST_FILL = -9984.0  # BERT's -10,000, as bfloat16 has it
 ONE = tirx.const(1, "float32")
 # What passes a small error on as a small one, and how to work it out for constants.
 _SMOOTH: dict[Any, Callable[..., float]] = {
@@ -57,17 +59,28 @@ def terms(value: Expr, gain: float = 1.0) -> list[Term]:
     """Of an `unrounded` value, times `gain`."""
     if (number := constant(value)) is not None:
         return [(gain * number, ONE)] if number else []
-    if isinstance(value, tirx.Add | tirx.Sub):
+    if isinstance(value, tirx.Add | tirx.Sub) and _must_be_split(value):
         return terms(value.a, gain) + terms(value.b, gain if isinstance(value, tirx.Add) else -gain)
     if isinstance(value, tirx.Mul | tirx.Div):
-        left, right = (
-            n if n and math.isfinite(n) else None for n in map(constant, (value.a, value.b))
-        )
+        left, right = map(constant, (value.a, value.b))
         if right:
-            return terms(value.a, gain * right if isinstance(value, tirx.Mul) else gain / right)
-        if left and isinstance(value, tirx.Mul):
+            scaled = gain * right if isinstance(value, tirx.Mul) else gain / right
+            if 0 < abs(scaled) <= -LOWEST:
+                return terms(value.a, scaled)
+        if left and isinstance(value, tirx.Mul) and abs(gain * left) <= -LOWEST:
             return terms(value.b, gain * left)
     return [(gain, value)]
+
+
+def _must_be_split(value: Expr) -> bool:
+    """Whether a sum holds a product, a reduction or a fill.
+
+    Any other stays as written, as its parts may cancel: multiplied out, the two halves of
+    `(1 - keep) * lowest` would each swallow the score that they are added to.
+    """
+    branches = [b for s in ex.find(value, tirx.Select) for b in (s.true_value, s.false_value)]
+    has_fill = any((constant(branch) or 0) <= HIGHEST_FILL for branch in branches)
+    return has_fill or any(ex.dtype_of(one) in FLOATS for one in ex.scalars(value))
 
 
 def total(parts: Iterable[Term]) -> Expr:

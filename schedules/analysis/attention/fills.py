@@ -6,12 +6,10 @@ from typing import NamedTuple
 from tvm import ir, tirx
 from tvm.tirx import Expr
 
-from tirsched.schedules.analysis.attention.algebra import Term, constant, terms
+from tirsched.schedules.analysis.attention.algebra import HIGHEST_FILL, Term, constant, terms
 from tirsched.schedules.analysis.attention.places import PRODUCT
 from tirsched.schedules.core import expr as ex
 from tirsched.tir_kernels._attention.loops import LOWEST
-
-HIGHEST_FILL = -9984.0  # BERT's -10,000, as bfloat16 has it
 
 
 class Fill(NamedTuple):

@@ -6,9 +6,15 @@ from collections.abc import Callable, Mapping
 from tvm import tirx
 from tvm.tirx import Expr, Var
 
-from tirsched.schedules.analysis.attention.algebra import constant, factors, terms, unrounded
+from tirsched.schedules.analysis.attention.algebra import (
+    HIGHEST_FILL,
+    constant,
+    factors,
+    terms,
+    unrounded,
+)
 from tirsched.schedules.analysis.attention.expansion import Reduction
-from tirsched.schedules.analysis.attention.fills import HIGHEST_FILL, without_fills
+from tirsched.schedules.analysis.attention.fills import without_fills
 from tirsched.schedules.analysis.attention.places import COMPARISONS, PRODUCT, SEES_A_KEY
 from tirsched.schedules.core import expr as ex
 from tirsched.tir_kernels._attention.loops import LOWEST

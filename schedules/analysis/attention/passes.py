@@ -7,8 +7,9 @@ from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr
 
 from tirsched.schedules.analysis.attention import algebra
+from tirsched.schedules.analysis.attention.algebra import HIGHEST_FILL
 from tirsched.schedules.analysis.attention.description import Variant
-from tirsched.schedules.analysis.attention.fills import HIGHEST_FILL, Fill, without_fills
+from tirsched.schedules.analysis.attention.fills import Fill, without_fills
 from tirsched.schedules.analysis.attention.mask import Mask
 from tirsched.schedules.analysis.attention.places import (
     BATCH,

@@ -14,6 +14,7 @@ from tvm.tirx import Expr, Var
 
 from tirsched.schedules.analysis.attention import algebra
 from tirsched.schedules.analysis.attention.algebra import (
+    HIGHEST_FILL,
     Term,
     are_equal,
     constant,
@@ -21,7 +22,7 @@ from tirsched.schedules.analysis.attention.algebra import (
     unrounded,
 )
 from tirsched.schedules.analysis.attention.expansion import OTHER_REDUCTIONS, Reduction
-from tirsched.schedules.analysis.attention.fills import HIGHEST_FILL, without_fills
+from tirsched.schedules.analysis.attention.fills import without_fills
 from tirsched.schedules.analysis.attention.guards import (
     NEGLIGIBLE,
     is_number_check,
