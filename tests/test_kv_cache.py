@@ -11,6 +11,7 @@ from support import (
     A100,
     H100,
     assert_builds,
+    both_devices,
     both_targets,
     builds_for_a_gpu,
     cpu_kernel,
@@ -19,138 +20,312 @@ from support import (
     planned,
     slow_for_a100,
 )
-from tvm import relax
+from tvm import relax, tirx
 from tvm.relax.frontend import nn
+from tvm.relax.frontend.nn.llm import kv_cache
 from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache, RopeMode, TIRPagedKVCache
 
 import tirsched
+from tirsched._relax.cache import LEFT, replace_cache_attention
+from tirsched._relax.stock_attention import stock_arguments
 from tirsched._report import kernels_of
+from tirsched.schedules.attention.rule import Flash
+from tirsched.schedules.core.labels import label_of, verified_label
+from tirsched.schedules.core.rule import choose
 from tirsched.tir_kernels._attention.cache import CACHE_ATTENTION
 
 HEADS, KV_HEADS, DIM = 4, 2, 32
 LLVM = tvm.target.Target("llvm")
 
 
-class OneLayer(nn.Module):
-    def __init__(self, target, rope, dtype):
-        self.target, self.rope, self.dtype = target, rope, dtype
+WINDOW = 40
 
-    def create(self, slides: tvm.tirx.Var):
-        layers = relax.ShapeExpr([0, 1]), 1
+
+class OneLayer(nn.Module):
+    """The second of two, since TVM's cache wants the first to be without a window."""
+
+    def __init__(self, target, rope, dtype, kind, scaling):
+        self.target, self.rope, self.dtype = target, rope, dtype
+        self.kind, self.scaling = kind, dict(scaling)
+
+    def create(self, slides: tirx.Var):
+        layers = relax.ShapeExpr([0, 2]), 2
         sizes = HEADS, KV_HEADS, DIM, DIM, 0, 0
-        rotation = self.rope, 1, 10000, {}, relax.prim_value(0), DIM
+        rotation = self.rope, 1, 10000, self.scaling, relax.prim_value(0), DIM
         limits = 8, 2048, 1024, 16, slides
         return TIRPagedKVCache(
-            "mha", *limits, *layers, *sizes, *rotation, False, self.dtype, self.target
-        )
+            ["mha", self.kind], *limits, *layers, *sizes, *rotation, False, self.dtype, self.target,
+            layer_sliding_window_size=WINDOW,
+        )  # fmt: skip
 
     def attend(self, qkv: nn.Tensor, cache: PagedKVCache):
-        return cache.attention_with_fused_qkv(0, qkv, HEADS, 0.3)
+        return cache.attention_with_fused_qkv(1, qkv, HEADS, 0.3)
 
 
 @functools.cache
-def module(target, rope=RopeMode.NORMAL, dtype="float16"):
+def module(target, rope=RopeMode.NORMAL, dtype="float16", kind="mha", scaling=()):
     qkv = nn.spec.Tensor([1, "tokens", HEADS + 2 * KV_HEADS, DIM], dtype)
     bare = {"$": {"param_mode": "none", "effect_mode": "none"}}
     spec = {
         "create": {"slides": int, **bare},
         "attend": {"qkv": qkv, "cache": nn.spec.Object(PagedKVCache), **bare},
     }
-    return OneLayer(target, rope, dtype).export_tvm(spec)[0]
+    mod = OneLayer(target, rope, dtype, kind, scaling).export_tvm(spec)[0]
+    if target is LLVM:  # there, TVM hands the cache each tree function in the other's place
+        mod["create"] = tvm_ffi.structural_map(mod["create"], (relax.Call, with_trees_swapped))
+    return mod
 
 
-def conversation(executable, device, longest=45, slides=0):
-    """Add, prefill, decode, fork and remove. Returns every attention output."""
-    model, random, outputs = relax.VirtualMachine(executable, device), np.random.default_rng(0), []
-    cache = model["create"](tvm_ffi.Shape([slides]))
+def with_trees_swapped(call):
+    given = list(call.args)
+    if len(given) > 22:
+        given[21], given[22] = given[22], given[21]
+        return relax.Call(call.op, given, call.attrs, call.ty_args, ret_ty=call.ty)
+    return call
 
-    def state(verb, *arguments):
-        tvm.get_global_func(f"vm.builtin.kv_state_{verb}")(cache, *arguments)
 
-    def forward(lengths):
-        state("begin_forward", tvm_ffi.Shape(list(lengths)), tvm_ffi.Shape(list(lengths.values())))
+class Driver:
+    """Runs a cache, and keeps every attention output."""
+
+    def __init__(self, executable, device, slides):
+        self.model, self.device = relax.VirtualMachine(executable, device), device
+        self.cache = self.model["create"](tvm_ffi.Shape([slides]))
+        self.random, self.outputs = np.random.default_rng(0), []
+
+    def do(self, verb, *arguments):
+        shapes = (tvm_ffi.Shape(a) if isinstance(a, list) else a for a in arguments)
+        tvm.get_global_func(f"vm.builtin.{verb}")(self.cache, *shapes)
+
+    def forward(self, lengths, *parents):
+        self.do("kv_state_begin_forward", list(lengths), list(lengths.values()), *parents)
         shape = (1, sum(lengths.values()), HEADS + 2 * KV_HEADS, DIM)
-        qkv = tvm.runtime.tensor(random.normal(size=shape).astype("float16"), device)
-        outputs.append(model["attend"](qkv, cache).numpy())
-        state("end_forward")
+        qkv = tvm.runtime.tensor(self.random.normal(size=shape).astype("float16"), self.device)
+        self.outputs.append(self.model["attend"](qkv, self.cache).numpy())
+        self.do("kv_state_end_forward")
 
-    state("add_sequence", 0), state("add_sequence", 1)
-    if slides:
-        tvm.get_global_func("vm.builtin.attention_kv_cache_enable_sliding_window_for_seq")(
-            cache, 1, 20, 2
-        )
-        for lengths in ({0: longest, 1: 16}, {0: 1, 1: 1}, {1: 9}, {0: 3, 1: 1}):
-            forward(lengths)
-        return np.concatenate(outputs, axis=1).astype("float32")
-    forward({0: longest, 1: 16})
-    forward({0: 1, 1: 1})
-    state("add_sequence", 2)
-    forward({2: 3, 0: 2})  # one has nothing cached, so its row of the paged part is empty
-    state("fork_sequence", 0, 3, -1), state("fork_sequence", 0, 4, 20)
-    forward({0: 1, 3: 1, 4: 1})
-    state("remove_sequence", 1), state("popn", 3, 1)
-    forward({3: longest + 25, 2: 1})
-    forward({2: 1, 3: 1})
-    return np.concatenate(outputs, axis=1).astype("float32")
+
+def forking(cache, longest):
+    cache.forward({0: 1, 1: 1})
+    cache.do("kv_state_add_sequence", 2)
+    cache.forward({2: 3, 0: 2})  # one has nothing cached, so its row of the paged part is empty
+    cache.do("kv_state_fork_sequence", 0, 3, -1), cache.do("kv_state_fork_sequence", 0, 4, 20)
+    cache.forward({0: 1, 3: 1, 4: 1})
+    cache.do("kv_state_remove_sequence", 1), cache.do("kv_state_popn", 3, 1)
+    cache.forward({3: longest + 25, 2: 1})
+    cache.forward({2: 1, 3: 1})
+
+
+def growing(cache, longest):
+    for lengths in ({0: 1, 1: 1}, {1: 9}, {0: 3, 1: 1}, {1: longest}, {0: 1, 1: 1}, {1: 5, 0: 50}):
+        cache.forward(lengths)
+
+
+def sliding(cache, longest):
+    for sequence, window, sinks in ((0, longest + 3, 18), (1, 20, 2)):
+        cache.do("attention_kv_cache_enable_sliding_window_for_seq", sequence, window, sinks)
+    growing(cache, longest)
+
+
+def speculating(cache, longest):
+    """A tree that comes whole, and then one that grows over several calls."""
+    wide = [(node - 1) // 3 for node in range(min(longest, 250))]
+    cache.forward({0: 7, 1: len(wide)}, [-1, 0, 0, 1, 1, 2, 2, *wide])
+    cache.do("attention_kv_cache_commit_accepted_token_tree_nodes", [0, 1], [5, 7])
+    cache.forward({0: 1, 1: 1})
+    cache.forward({0: 3, 1: 3}, [-1, 0, 0, -1, -1, 1])
+    cache.forward({0: 1, 1: 1}, [2, 0])
+    cache.forward({0: 1, 1: 1}, [1, 2])
+
+
+# How the cache is made, what it goes through, and the functions that it must then call.
+USES = {
+    "forks": ({}, forking, "ragged prefill decode"),
+    "sinks": ({"rope": RopeMode.NONE}, sliding, "ragged sliding_prefill sliding_decode"),
+    "layers": ({"kind": "mha_sliding"}, growing, "ragged sliding_prefill sliding_decode"),
+    "trees": ({}, speculating, "ragged decode tree_ragged tree_prefill"),
+}
+each_use = pytest.mark.parametrize("use", USES)
+
+
+def conversation(executable, device, steps=forking, longest=45):
+    cache = Driver(executable, device, slides=int(steps is sliding))
+    cache.do("kv_state_add_sequence", 0), cache.do("kv_state_add_sequence", 1)
+    cache.forward({0: longest, 1: 16})
+    steps(cache, longest)
+    return np.concatenate(cache.outputs, axis=1).astype("float32")
 
 
 @functools.cache
-def stock(rope, longest=45, slides=0):
-    return conversation(tvm.compile(module(LLVM, rope), LLVM), tvm.cpu(), longest, slides)
+def built(ours, **options):
+    mod = module(LLVM, **options).clone()
+    if ours:
+        return tvm.compile(mod, LLVM, relax_pipeline=tirsched.pipeline(LLVM))
+
+    def mended(branch):
+        """TVM's CPU loops leave the running maximum unset while the first keys are hidden."""
+        if branch.else_case is None:
+            return branch
+        hidden = tirx.SeqStmt([branch.else_case, branch.then_case])
+        return tirx.IfThenElse(branch.condition, branch.then_case, hidden)
+
+    def within(load):
+        """They also read in front of the tree, for the keys that precede it."""
+        return tirx.BufferLoad(load.source, [tirx.max(at, 0) for at in load.indices])
+
+    for name, repair in {
+        "batch_prefill_paged_kv_cpu_sliding_window": (tirx.IfThenElse, mended),
+        "tree_attn_paged_kv_cpu": (tvm.ir.TensorLoad, within),
+    }.items():
+        mod[name] = tvm_ffi.structural_map(mod[name], repair)
+    return tvm.compile(mod, LLVM)
 
 
-def assert_like_stock(got, rope=RopeMode.NORMAL, longest=45, slides=0):
+def assert_like_stock(executable, device, options, steps, longest=45):
+    wanted = conversation(built(False, **options), tvm.cpu(), steps, longest)
+    got = conversation(executable, device, steps, longest)
     # Both sides round each part's output, and the merged one, to float16.
-    np.testing.assert_allclose(got, stock(rope, longest, slides), atol=2**-9, rtol=2**-9)
+    np.testing.assert_allclose(got, wanted, atol=2**-9, rtol=2**-9, equal_nan=False)
+
+
+ROLES = [
+    "ragged",
+    "prefill",
+    "decode",
+    "sliding_prefill",
+    "sliding_decode",
+    "tree_prefill",
+    "tree_ragged",
+]
 
 
 def replaced(mod, target):
-    kernels = kernels_of(mod, target)
-    return {name: func for name, func in kernels.items() if "tirsched.kernel" in func.attrs}
+    """By role."""
+    labels = {f: verified_label(f, CACHE_ATTENTION) for f in kernels_of(mod, target).values()}
+    return {label.arguments["role"]: func for func, label in labels.items() if label}
 
 
-@pytest.mark.parametrize("rope", list(RopeMode))
-def test_plain_functions(rope):
-    mod = module(LLVM, rope)
-    assert len(replaced(mod, LLVM)) == (0 if rope == RopeMode.INLINE else 3)
-    executable = tvm.compile(mod, LLVM, relax_pipeline=tirsched.pipeline(LLVM))
-    assert_like_stock(conversation(executable, tvm.cpu()), rope)
-    assert_like_stock(conversation(executable, tvm.cpu(), slides=1), rope, slides=1)
+@each_use
+def test_plain_functions(use):
+    options, steps, _ = USES[use]
+    assert replaced(module(LLVM, **options), LLVM).keys() == {*ROLES}
+    assert_like_stock(built(True, **options), tvm.cpu(), options, steps)
 
 
+@pytest.mark.parametrize("options", [{}, {"rope": RopeMode.INLINE}], ids=["normal", "inline"])
+def test_calls_that_rotate_go_to_the_stock_functions(options):
+    assert_like_stock(built(True, **options), tvm.cpu(), options, sliding)
+
+
+@each_use
 @slow_for_a100
-def test_emulated_schedules(target):
+def test_emulated_schedules(use, target):
     """The cache lives on the CPU, and calls back into the emulator."""
-    mod, called = module(LLVM).clone(), set()
-    callbacks = {}
-    for name, func in replaced(mod, LLVM).items():
-        kernel = kernel_on("cpu", func.with_attr("global_symbol", "main"), target)
+    (options, steps, roles), called = USES[use], set()
+    mod = module(LLVM, **options).clone()
+    ours = replaced(mod, LLVM)
 
-        def call(*arguments, name=name, kernel=kernel):
-            called.add(name)
-            kernel(*(a if isinstance(a, int | float) else torch.from_dlpack(a) for a in arguments))
+    @functools.cache
+    def kernel(role):
+        called.add(role)
+        return kernel_on("cpu", ours[role].with_attr("global_symbol", "main"), target)
 
-        callbacks[name] = call
-    create = tvm.get_global_func("vm.builtin.paged_attention_kv_cache_create")
+    def call(role, *arguments):
+        kernel(role)(
+            *(a if isinstance(a, int | float) else torch.from_dlpack(a) for a in arguments)
+        )
 
     def create_emulated(*arguments):
-        ragged, decode, prefill = (["tirx", callbacks[n]] for n in sorted(callbacks, key=len))
-        return create(*arguments[:15], ragged, prefill, decode, *arguments[18:])
+        backends = (["tirx", functools.partial(call, role)] for role in ROLES)
+        create = tvm.get_global_func("vm.builtin.paged_attention_kv_cache_create")
+        return create(*arguments[:15], *backends, *arguments[22:])
 
     tvm.register_global_func("test.create_emulated", create_emulated, override=True)
     mod["create"] = tvm_ffi.structural_map(
         mod["create"], (relax.ExternFunc, lambda _: relax.ExternFunc("test.create_emulated"))
     )
-    assert_like_stock(conversation(tvm.compile(mod, LLVM), tvm.cpu()))
-    assert called == callbacks.keys()
+    assert_like_stock(tvm.compile(mod, LLVM), tvm.cpu(), options, steps)
+    assert called >= {*roles.split()}
 
 
 @pytest.mark.gpu
 @both_targets
-def test_on_the_gpu(target):
-    executable = tvm.compile(module(target), target, relax_pipeline=tirsched.pipeline(target))
-    assert_like_stock(conversation(executable, tvm.cuda(), 700), longest=700)
-    assert_like_stock(conversation(executable, tvm.cuda(), slides=1), slides=1)
+@each_use
+def test_on_the_gpu(use, target):
+    options, steps, _ = USES[use]
+    passes = tirsched.pipeline(target)
+    executable = tvm.compile(module(target, **options), target, relax_pipeline=passes)
+    assert_like_stock(executable, tvm.cuda(), options, steps, longest=400)
+    if steps is forking:
+        assert_like_stock(executable, tvm.cuda(), options, sliding)
+
+
+SCALINGS = {
+    "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "yarn": {"factor": 4.0, "beta_fast": 32, "beta_slow": 1},
+    "gptj": {},
+}
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "yarn")) for kind in SCALINGS]
+)
+def test_the_gpus_functions_are_recognised_with_any_rotary_scaling(kind):
+    scaling = {"rope_type": kind, "original_max_position_embeddings": 512, **SCALINGS[kind]}
+    assert replaced(module(H100, scaling=(*scaling.items(),)), H100).keys() == {*ROLES}
+
+
+def test_an_edited_function_stays_as_it_is():
+    mod, name = module(H100).clone(), "batch_decode_paged_kv"
+
+    def doubled(store):
+        value = store.value * 2 if store.buffer.name == "lse" else store.value
+        return tirx.BufferStore(store.buffer, value, store.indices)
+
+    mod[name] = mod[name].with_body(
+        tvm_ffi.structural_map(mod[name].body, (tirx.BufferStore, doubled))
+    )
+    with H100:
+        swapped = replace_cache_attention()(mod)
+    assert tvm_ffi.structural_equal(swapped[name].body, mod[name].body)
+    assert label_of(swapped["batch_prefill_paged_kv"]) and not label_of(swapped[name])
+    assert "it is not the function that TVM's cache makes" in swapped[name].attrs[LEFT]
+
+
+@both_devices
+def test_ragged_prefill_with_a_value_head_of_its_own(device):
+    """As MLA has it for new tokens."""
+    stock = kv_cache._attention_prefill_ragged(2, 2, 48, 32, "float16", {}, H100)
+    with H100:
+        func = CACHE_ATTENTION.make(**stock_arguments(stock, None))
+    q, k, v = (torch.randn(90, 2, dim).half() for dim in (48, 48, 32))
+    offsets, zeros = torch.tensor([0, 70, 90]).int(), torch.zeros(90).int()
+    outputs = torch.full_like(v, torch.nan), torch.empty(90, 2)
+    tensors = [t.to(device) for t in (q, offsets, k, v, offsets, zeros, zeros[:2], *outputs)]
+    kernel = planned(func).build().mod["main"] if device == "cuda" else kernel_on("cpu", func)
+    kernel(*tensors, 1, 0, 1.0, 1e4, 0.3)
+    for rows in (slice(70), slice(70, 90)):
+        parts = (t[rows].transpose(0, 1).double() for t in (q, k, v))
+        wanted = torch.nn.functional.scaled_dot_product_attention(*parts, is_causal=True, scale=0.3)
+        got = tensors[7][rows].transpose(0, 1).cpu().double()
+        torch.testing.assert_close(got, wanted, atol=2**-9, rtol=2**-9)
+
+
+@pytest.mark.slow
+@both_targets
+@pytest.mark.parametrize("role", ROLES[3:])
+def test_windows_and_trees_build_without_spills(role, target):
+    window = {"window": 1024} if role == "sliding_prefill" else {}
+    sizes = {"heads": 32, "kv_heads": 8, "dim": 128, "dtype": "float16"}
+    assert_builds(planned(CACHE_ATTENTION.make(role=role, **sizes, **window), target))
+
+
+@both_targets
+@pytest.mark.parametrize("role", ROLES)
+def test_the_widest_heads_get_a_kernel(role, target):
+    """As Gemma-3 has them."""
+    window = {"window": 512} if role == "sliding_prefill" else {}
+    func = CACHE_ATTENTION.make(role=role, heads=4, kv_heads=1, dim=256, dtype="float16", **window)
+    assert choose([Flash()], func, target)
 
 
 def test_the_whole_cache_builds_for_a_gpu():

@@ -1,7 +1,8 @@
-"""The Relax pipeline."""
+"""The Relax pipeline, and its part for a user's own."""
 
 import tvm
 from tvm import relax, tirx
+from tvm.relax.analysis import has_reshape_pattern
 from tvm.relax.backend.cpu_generic import pipeline as cpu
 from tvm.relax.backend.cuda import pipeline as cuda
 from tvm.s_tir import dlight
@@ -21,6 +22,7 @@ from tirsched.schedules._space import lower
 from tirsched.schedules.contraction.rule import Contraction
 from tirsched.schedules.core.accuracy import accurate_kernels, accurate_on_cpu, kernels_in
 from tirsched.schedules.core.expr import find
+from tirsched.schedules.core.labels import label_of
 from tirsched.schedules.core.rule import CHOSEN, TemplateRule
 from tirsched.schedules.core.stock import Stock
 from tirsched.schedules.core.sums import with_float32_sums
@@ -58,7 +60,7 @@ def pipeline_with(
     allocation: list[tvm.transform.Pass], resolved: Target, logs: PathLike | None, tf32: bool
 ) -> tvm.transform.Pass:
     """The passes of `allocation` see each tensor's `alloc_tensor`, before memory is planned."""
-    lookup, first = lookup_in(logs), tf32_rules(tf32)
+    rules, first = rules_with(lookup_in(logs)), tf32_rules(tf32)
     passes, backend = [into_kernels(resolved)], _BACKENDS[resolved.kind.name]
     if backend is cpu:
         passes += [
@@ -71,18 +73,57 @@ def pipeline_with(
         *backend.finalize_passes(resolved),
     ]
     if backend is cuda:  # last, when each function has its final symbol
-        use_pip_cuda()
-        passes += [rewrite_kernels(_accurate_unless_ours, "tirsched.accurate"), lower(resolved)]
-        passes += [dlight.ApplyDefaultSchedule(rule) for rule in first]
-        passes.append(_schedule_and_build(resolved, rules_with(lookup)))
+        passes += [
+            rewrite_kernels(_accurate_unless_ours, "tirsched.accurate"),
+            *_before_rules(resolved, first),
+            _schedule_and_build(resolved, rules),
+        ]
     return _under(resolved, passes, "tirsched.pipeline")
+
+
+def apply_rules(
+    target: Target | str, *, logs: PathLike | None = None, tf32: bool = False
+) -> tvm.transform.Pass:
+    """One pass for your own pipeline, after `FuseTIR` and before your Dlight rules.
+
+    It swaps the attention of TVM's paged cache for ours, and schedules what the rules take, as
+    `pipeline` does. Every other function stays as it is.
+    """
+    resolved, rules, first = Target(target), rules_with(lookup_in(logs)), tf32_rules(tf32)
+    _require_backend(resolved)
+    on_gpu = resolved.kind.name == "cuda"
+    before = _before_rules(resolved, first) if on_gpu else []
+    schedule = _sparing_reshapes(_scheduling(rules)) if on_gpu else defer_to_stock_attention()
+    return _under(resolved, [replace_cache_attention(), *before, schedule], "tirsched.apply_rules")
+
+
+def _sparing_reshapes(schedule: tvm.transform.Pass) -> tvm.transform.Pass:
+    """TVM can still turn those into views, but not once they have our schedule."""
+
+    def run(mod: tvm.IRModule, ctx: tvm.transform.PassContext) -> tvm.IRModule:
+        scheduled = schedule(mod.clone())
+        for name, func in mod.functions_items():
+            if isinstance(func, tirx.PrimFunc) and not label_of(func) and has_reshape_pattern(func):
+                scheduled[name] = func
+        return scheduled
+
+    return tvm.transform.module_pass(run, opt_level=0, name="tirsched.sparing_reshapes")
+
+
+def _before_rules(target: Target, first: list[Contraction]) -> list[tvm.transform.Pass]:
+    use_pip_cuda()
+    return [lower(target), *map(dlight.ApplyDefaultSchedule, first)]
+
+
+def _scheduling(rules: list[TemplateRule], *others: dlight.ScheduleRule) -> tvm.transform.Pass:
+    schedule = dlight.ApplyDefaultSchedule(*rules, Contraction(), *others)
+    return tvm.transform.Sequential([schedule, defer_to_stock_attention()])
 
 
 def _schedule_and_build(target: Target, rules: list[TemplateRule]) -> tvm.transform.Pass:
     def schedule(mod: tvm.IRModule) -> tvm.IRModule:
-        mod = dlight.ApplyDefaultSchedule(*rules, Contraction(), Stock())(mod)
-        _require_kernels(mod)
-        return defer_to_stock_attention()(mod)
+        _require_kernels(mod := _scheduling(rules, Stock())(mod))
+        return mod
 
     def run(mod: tvm.IRModule, ctx: tvm.transform.PassContext) -> tvm.IRModule:
         return schedule(with_ours_built(mod, target, rules, schedule))
@@ -90,10 +131,14 @@ def _schedule_and_build(target: Target, rules: list[TemplateRule]) -> tvm.transf
     return tvm.transform.module_pass(run, opt_level=0, name="tirsched.schedule_and_build")
 
 
-def into_kernels(target: Target) -> tvm.transform.Pass:
-    """The pipeline's first half, which leaves the fused functions that are to be scheduled."""
+def _require_backend(target: Target) -> None:
     if target.kind.name not in _BACKENDS:
         raise ValueError(f"target must be cuda or llvm, got {target.kind.name}")
+
+
+def into_kernels(target: Target) -> tvm.transform.Pass:
+    """The pipeline's first half, which leaves the fused functions that are to be scheduled."""
+    _require_backend(target)
     ours = legalize_attention() | legalize_in_float32()
     passes = [
         replace_cache_attention(),

@@ -9,7 +9,7 @@ from tirsched.schedules.attention import ampere, hopper
 from tirsched.schedules.attention.problem import Config, ExtraRegisters, Mma, Problem, Sizes, Wgmma
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.calibration import ATTENTION
-from tirsched.schedules.core.hardware import WARP, Gpu, registers_at_launch
+from tirsched.schedules.core.hardware import MAX_THREAD_REGISTERS, WARP, Gpu, registers_at_launch
 from tirsched.schedules.core.occupancy import Occupancy
 from tirsched.schedules.tiles.fragment import BAND
 from tirsched.schedules.tiles.roles import consumer_registers
@@ -32,7 +32,10 @@ def registers(problem: Problem, config: Config) -> int:
         rows, spare = config.rows // config.warp_rows, ATTENTION.mma_spare_registers[lookups]
     extra, lines = problem.extra, rows // 8  # a thread has a part of one row in eight
     words += extra.per_score * config.keys // getattr(config, "warp_keys", 1)
-    return rows * words // WARP + lines * extra.per_line + spare + extra.besides
+    wanted = rows * words // WARP + lines * extra.per_line + spare + extra.besides
+    # Where even the smallest tile is short of registers, a spill is better than no kernel.
+    smallest = isinstance(config, Mma) and rows == config.keys // config.warp_keys == BAND
+    return min(wanted, MAX_THREAD_REGISTERS) if smallest else wanted
 
 
 def extra_registers(variant: Variant) -> ExtraRegisters:

@@ -9,8 +9,8 @@ from tvm.tirx import Buffer, Expr, Stmt, Var
 
 from tirsched.tir_kernels._attention.keys import Sequence
 from tirsched.tir_kernels._attention.loops import plain_attention
-from tirsched.tir_kernels._attention.meaning import Attention
-from tirsched.tir_kernels._attention.spec import Dim, Heads, KeyHeads, Page
+from tirsched.tir_kernels._attention.meaning import Attention, Pair
+from tirsched.tir_kernels._attention.spec import Dim, Heads, KeyHeads, Page, ValueDim, Window
 from tirsched.tir_kernels._indexing import Index, at, i32, i64
 from tirsched.tir_kernels._loops import host_check
 from tirsched.tir_kernels._options import (
@@ -21,10 +21,18 @@ from tirsched.tir_kernels._options import (
 from tirsched.tir_kernels._spec import Spec
 from tirsched.tir_kernels._tensors import Declared, Parameter
 
+_ROTARY = "rotary_mode rope_scale rope_theta sm_scale"
+_PAGED = "pages table_offsets table last_lengths k_positions q_positions out lse"
+_SLIDING = _PAGED.replace("last_lengths", "length_info")
+_RAGGED = "q q_offsets k v kv_offsets q_positions"
 _SIGNATURES = {
-    "decode": "q pages table_offsets table last_lengths k_positions q_positions out lse",
-    "prefill": "q q_offsets pages table_offsets table last_lengths k_positions q_positions out lse",
-    "ragged": "q q_offsets k v kv_offsets q_positions k_positions out lse",
+    "decode": f"q {_PAGED} {_ROTARY}",
+    "prefill": f"q q_offsets {_PAGED} causal {_ROTARY}",
+    "ragged": f"{_RAGGED} k_positions out lse causal {_ROTARY}",
+    "sliding_decode": f"q {_SLIDING} {_ROTARY}",
+    "sliding_prefill": f"q q_offsets {_SLIDING} causal {_ROTARY}",
+    "tree_prefill": f"q q_offsets {_PAGED} {_ROTARY} tree_offsets tree",
+    "tree_ragged": f"{_RAGGED} tree_offsets tree out lse {_ROTARY}",
 }
 _SCALARS = {
     "causal": "int32",
@@ -40,9 +48,20 @@ Role = Annotated[str, Choice("which of the cache's functions it is", list(_SIGNA
 
 
 def _cache_attention(
-    *, role: Role, heads: Heads, kv_heads: KeyHeads, dim: Dim, dtype: Half, page: Page = 16
+    *,
+    role: Role,
+    heads: Heads,
+    kv_heads: KeyHeads,
+    dim: Dim,
+    dtype: Half,
+    page: Page = 16,
+    v_dim: ValueDim = None,
+    window: Window = None,
 ) -> tirx.PrimFunc:
-    """The cache's "decode", paged "prefill" or "ragged" prefill, for keys already rotated."""
+    """One of the cache's functions, for keys already rotated.
+
+    `v_dim` is for "ragged", and `window` is the layers' window of "sliding_prefill".
+    """
     return CACHE_ATTENTION.make(**locals())
 
 
@@ -51,10 +70,11 @@ class CacheAttention(Attention):
     """Its scale, and whether it is causal, are parameters."""
 
     scalars: dict[str, Var]
+    signature: list[str]
 
     @property
     def parameters(self) -> list[Buffer | Var]:
-        return [*self.tensors.values(), *self.scalars.values()]
+        return [(self.tensors | self.scalars)[name] for name in self.signature]
 
     @property
     def checks(self) -> list[Stmt]:
@@ -80,43 +100,75 @@ class CacheAttention(Attention):
         return tirx.max(natural * math.log2(math.e), _EMPTY_LSE)
 
 
-def cache_meaning(role: str, parameters: list[Any]) -> Attention:
-    """Over a function's parameters: the tensors, and then the scalars."""
-    names = _SIGNATURES[role].split()
-    scalars = dict(zip(_scalar_names(role), parameters[len(names) :], strict=True))
-    return CacheAttention(
-        dict(zip(names, parameters, strict=False)),
+class WindowAttention(CacheAttention):
+    """Here `causal` says that the queries follow the keys, and share a window with them."""
+
+    def visible(self, sequence: Sequence, i: Expr) -> tuple[Expr, Expr]:
+        first = tirx.max(sequence.keys - tirx.max(self.window - 1 - i, 0), 0)
+        return tirx.Select(self.scalars["causal"] > 0, first, 0), sequence.keys
+
+
+class TreeAttention(CacheAttention):
+    """The last keys are the nodes of a tree, of which a query sees itself and its ancestors.
+
+    A node's row of `tree` has its place in depth-first order, and the place after its subtree.
+    """
+
+    def conditions(self, pair: Pair, guarded: bool = True) -> list[Expr]:
+        sequence, _, i, j = pair
+        first, end = (i64(at(self["tree_offsets"], i64(sequence.b) + side)) for side in (0, 1))
+        query, key = end - i64(sequence.queries) + i64(i), end - i64(sequence.keys) + i64(j)
+
+        def place(node: Expr, column: int) -> Expr:
+            load, exists = at(self["tree"], node, column), node < self["tree"].shape[0]
+            return tirx.if_then_else(tirx.all(node >= 0, exists), load, 0) if guarded else load
+
+        descends = tirx.all(place(query, 0) >= place(key, 0), place(query, 0) < place(key, 1))
+        return [tirx.any(key < first, descends)]
+
+
+def cache_meaning(arguments: Arguments, parameters: list[Any]) -> Attention:
+    """Over a function's parameters."""
+    role = arguments["role"]
+    named = dict(zip(_SIGNATURES[role].split(), parameters, strict=True))
+    kind = TreeAttention if "tree" in named else CacheAttention
+    return (WindowAttention if role == "sliding_prefill" else kind)(
+        {name: one for name, one in named.items() if name not in _SCALARS},
         causal=role == "ragged",  # as the cache calls it; `visible` follows the argument
         alignment="bottom_right",
-        scale=scalars["sm_scale"],
-        window=0,
+        scale=named["sm_scale"],
+        window=arguments["window"] or 0,
         softcap=0,
         split=0,
         axes={},
         zeroed=False,
         mods={},
-        scalars=scalars,
+        scalars={name: one for name, one in named.items() if name in _SCALARS},
+        signature=list(named),
     )
 
 
-def _scalar_names(role: str) -> list[str]:
-    return [name for name in _SCALARS if name != "causal" or role != "decode"]
-
-
 def _parameters(arguments: Arguments) -> list[Parameter]:
-    tokens = "batch" if arguments["role"] == "decode" else "tokens"
+    names = _SIGNATURES[arguments["role"]].split()
+    tokens, v_dim = "tokens" if "q_offsets" in names else "batch", arguments["v_dim"] or "dim"
+    # A size cannot be worked out from `batch + 1` alone.
+    lists, edges = ("q", "kv", "table", "tree"), "batch+1" if "k_positions" in names else "edges"
     every = [
-        *(Parameter(name, f"{tokens} heads dim") for name in ("q", "out")),
-        *(Parameter(name, "keys kv_heads dim") for name in "kv"),
-        *(Parameter(f"{name}_offsets", "batch+1", "int32") for name in ("q", "kv", "table")),
+        Parameter("q", f"{tokens} heads dim"),
+        Parameter("k", "keys kv_heads dim"),
+        Parameter("v", f"keys kv_heads {v_dim}"),
+        Parameter("out", f"{tokens} heads {v_dim}"),
+        *(Parameter(f"{name}_offsets", edges, "int32") for name in lists),
         *(Parameter(name, "batch", "int32") for name in ("last_lengths", "k_positions")),
+        Parameter("length_info", "3 batch", "int32"),
         Parameter("pages", "page_count 2 kv_heads page dim"),
         Parameter("table", "entries", "int32"),
+        Parameter("tree", "nodes 2", "int32"),
         Parameter("q_positions", tokens, "int32"),
         Parameter("lse", f"{tokens} heads", "float32"),
     ]
     by_name = {parameter.name: parameter for parameter in every}
-    return [by_name[name] for name in _SIGNATURES[arguments["role"]].split()]
+    return [by_name[name] for name in names if name not in _SCALARS]
 
 
 def _loops(declared: Declared) -> tirx.PrimFunc:
@@ -127,9 +179,11 @@ def _loops(declared: Declared) -> tirx.PrimFunc:
         start = Var(f"{tensor.name}_start", "int64")
         return tirx.decl_buffer(tensor.shape, "int32", tensor.name, elem_offset=start, layout=None)
 
-    role, tensors = declared.arguments["role"], map(as_passed, declared.tensors.values())
-    scalars = [Var(name, _SCALARS[name]) for name in _scalar_names(role)]
-    return plain_attention(cache_meaning(role, [*tensors, *scalars]))
+    parameters = [
+        Var(name, _SCALARS[name]) if name in _SCALARS else as_passed(declared.tensors[name])
+        for name in _SIGNATURES[declared.arguments["role"]].split()
+    ]
+    return plain_attention(cache_meaning(declared.arguments, parameters))
 
 
 CACHE_ATTENTION = Spec(_cache_attention, _parameters, _loops, labelled=True)

@@ -160,7 +160,47 @@ class CachePages(PagedKeys):
         return at(table, tirx.min(sequence.first_key + j // self.page, i32(table.shape[0]) - 1))
 
 
+class SlidingPages(CachePages):
+    """A sequence's pages hold its sinks, then a gap, and then its window.
+
+    The gap may never have been written, and it ends anywhere, so each key is looked up alone.
+    `length_info` has the last page's length, where the window starts, and the number of sinks.
+    """
+
+    page = 1
+
+    @property
+    def _slots(self) -> int:
+        return int(self.tensors["pages"].shape[3])
+
+    @property
+    def capacity(self) -> Expr:
+        return self.tensors["table"].shape[0] * self._slots
+
+    def _gap(self, b: Expr) -> Expr:
+        info = self.tensors["length_info"]
+        return clamp(at(info, 1, b) - at(info, 2, b), 0, self.capacity)
+
+    def _slot(self, sequence: Sequence, j: Index) -> Expr:
+        sinks = at(self.tensors["length_info"], 2, sequence.b)
+        return j + tirx.Select(j < sinks, 0, self._gap(sequence.b))
+
+    def keys_of(self, b: Expr, capacity: Expr, keep: Keep) -> tuple[Expr, Expr]:
+        tensors = self.tensors
+        first, pages = span(tensors["table_offsets"], b, tensors["table"].shape[0], keep)
+        last = clamp(at(tensors["length_info"], 0, b), 0, self._slots)
+        return first, keep(tirx.max((pages - 1) * self._slots + last - self._gap(b), 0))
+
+    def lookup(self, sequence: Sequence, j: Index) -> ir.TensorLoad:
+        return super().lookup(sequence, self._slot(sequence, j) // self._slots)
+
+    def row_of(self, sequence: Sequence, j: Index) -> Expr:
+        return self._slot(sequence, j) % self._slots
+
+
 def key_source(tensors: Mapping[str, Buffer]) -> KeySource:
+    if "length_info" in tensors:
+        return SlidingPages(tensors)
     if "pages" in tensors:
         return (CachePages if "table_offsets" in tensors else PagedKeys)(tensors)
     return (PackedKeys if "kv_offsets" in tensors else DenseKeys)(tensors)

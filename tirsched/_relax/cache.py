@@ -1,16 +1,16 @@
 """Puts our attention into TVM's paged KV cache."""
 
-from typing import Any
-
 import tvm
 from tvm import ir, relax, tirx
 from tvm.relax.frontend.nn.llm.kv_cache import RopeMode
 
 from tirsched._relax.calls import kernels_can_run, private
+from tirsched._relax.stock_attention import rotary_mode_of, stock_arguments
 from tirsched.schedules.core import code
 from tirsched.schedules.core.blocks import sequence, with_body
 from tirsched.schedules.core.declined import Declined, require
 from tirsched.schedules.core.expr import static
+from tirsched.schedules.core.labels import label_of
 from tirsched.tir_kernels._attention.cache import CACHE_ATTENTION
 
 LEFT = "tirsched.left"  # a stock function's attribute: why it was not replaced
@@ -18,23 +18,24 @@ _STOCK = "tirsched.stock"  # our function's attribute: the stock one that takes 
 _CREATE = "vm.builtin.paged_attention_kv_cache_create"
 # Places among the arguments of the call, of which the builtin's name is the first.
 _LIMITS, _DISAGGREGATED, _ROPE_MODE = 1, 8, 9
-_ROLES = {16: "ragged", 17: "prefill", 18: "decode"}
-_STOCK_NAMES = ("batch_prefill_ragged_kv", "batch_prefill_paged_kv", "batch_decode_paged_kv")
+_ATTENTION = slice(16, 23)
+_SLIDES, _LAYER_WINDOW = 4, 5  # among the limits
 
 
 def replace_cache_attention() -> tvm.transform.Pass:
     def run(mod: tvm.IRModule, ctx: tvm.transform.PassContext) -> tvm.IRModule:
-        users: dict[tuple[ir.GlobalVar, str], list[relax.Call]] = {}
+        users: dict[ir.GlobalVar, list[relax.Call]] = {}
         for call in _creations(mod):
-            for place, role in _ROLES.items():
-                for field in getattr(call.args[place], "fields", ()):
+            for backend in list(call.args)[_ATTENTION]:
+                for field in getattr(backend, "fields", ()):
                     if isinstance(field, ir.GlobalVar) and isinstance(mod[field], tirx.PrimFunc):
-                        users.setdefault((field, role), []).append(call)
+                        users.setdefault(field, []).append(call)
         mod = mod.clone()
-        for (name, role), calls in users.items():
-            stock = mod[name]
+        for name, calls in users.items():
+            if label_of(stock := mod[name]):  # ours already
+                continue
             try:
-                mod[name] = _replacement(stock, role, calls)
+                mod[name] = _replacement(stock, calls)
             except (Declined, ValueError) as reason:
                 mod[name] = stock.with_attr(LEFT, str(reason))
                 continue
@@ -49,9 +50,12 @@ def replace_cache_attention() -> tvm.transform.Pass:
 
 def _may_rotate_inside(call: relax.Call) -> bool:
     """A cache that supports a sliding window does, and that may be known only at run time."""
-    limits = getattr(call.args[_LIMITS], "values", None)
-    never_slides = limits is not None and static(limits[-1]) == 0
-    return not never_slides and static(call.args[_ROPE_MODE]) != RopeMode.NONE
+    return _limit(call, _SLIDES) != 0 and static(call.args[_ROPE_MODE]) != RopeMode.NONE
+
+
+def _limit(call: relax.Call, place: int) -> int | None:
+    limits = getattr(call.args[_LIMITS], "values", ())
+    return static(limits[place]) if place < len(limits) else None
 
 
 def defer_to_stock_attention() -> tvm.transform.Pass:
@@ -60,7 +64,7 @@ def defer_to_stock_attention() -> tvm.transform.Pass:
     def deferring(func: tirx.PrimFunc, mod: tvm.IRModule, ctx: object) -> tirx.PrimFunc:
         if _STOCK not in func.attrs:
             return func
-        rotary_mode, root = func.params[-4], func.body.block
+        rotary_mode, root = rotary_mode_of(func), func.body.block
         call = tirx.Evaluate(tirx.call_cpacked(str(func.attrs[_STOCK]), *func.params))
         with code.recording() as statements:
             with code.on_host_if(rotary_mode > 0):
@@ -86,20 +90,12 @@ def _creations(mod: tvm.IRModule) -> list[relax.Call]:
     return calls
 
 
-def _replacement(stock: tirx.PrimFunc, role: str, calls: list[relax.Call]) -> tirx.PrimFunc:
-    symbol = str(stock.attrs.get("global_symbol", ""))
+def _replacement(stock: tirx.PrimFunc, calls: list[relax.Call]) -> tirx.PrimFunc:
     require(kernels_can_run(), "tirsched's kernels need sm_80 or newer")
-    require(symbol.removesuffix("_cpu") in _STOCK_NAMES, "it is not one of TVM's own")
     for call in calls:
         rotated_first = static(call.args[_ROPE_MODE]) in (RopeMode.NONE, RopeMode.NORMAL)
         require(rotated_first, "the cache rotates its keys inside attention")
         require(static(call.args[_DISAGGREGATED]) == 0, "the cache is disaggregated")
-    q, *others = (p for p in stock.params if len(getattr(p, "shape", ())) >= 3)
-    require(len({static(t.shape[-1]) for t in (q, *others)}) == 1, "the heads differ in size")
-    keys = [static(extent) for extent in others[0].shape]
-    sizes: dict[str, Any] = {"kv_heads": keys[1]}
-    if role != "ragged":
-        sizes = {"kv_heads": keys[2], "page": keys[3]}
-    sizes |= {"heads": static(q.shape[1]), "dim": static(q.shape[2])}
-    ours = CACHE_ATTENTION.make(role=role, dtype=str(q.dtype), **sizes)
-    return private(ours).with_attr("global_symbol", symbol)
+    ours = private(CACHE_ATTENTION.make(**stock_arguments(stock, _limit(calls[0], _LAYER_WINDOW))))
+    symbol = stock.attrs.get("global_symbol")
+    return ours.with_attr("global_symbol", symbol) if symbol else ours

@@ -25,11 +25,10 @@ from tirsched.tir_kernels._spec import KERNELS
 def match_loops(func: tirx.PrimFunc) -> Description | None:
     """`None` if `func` neither has those loops nor claims to."""
     if label := verified_label(func, CACHE_ATTENTION):
-        role = label.arguments["role"]
-        lengths = {"batch": None, "q_len": 1 if role == "decode" else None, "kv_len": None}
-        options = {"causal": True, "packed": role != "decode", "lse": True}
-        like = ATTENTION if role == "ragged" else PAGED_ATTENTION
-        meaning = cache_meaning(role, list(func.params))
+        meaning = cache_meaning(label.arguments, list(func.params))
+        lengths = {"batch": None, "q_len": None if meaning.packed else 1, "kv_len": None}
+        options = {"causal": True, "packed": meaning.packed, "lse": True}
+        like = PAGED_ATTENTION if meaning.keys.page else ATTENTION
         return _described(meaning, Label(like.name, label.arguments | lengths | options))
     claimed, statement = claimed_label(func, ATTENTION, PAGED_ATTENTION), _score_statement(func)
     for kernel, given in itertools.chain([claimed] if claimed else [], _guesses(func, statement)):
