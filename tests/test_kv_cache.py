@@ -15,6 +15,7 @@ from support import (
     both_targets,
     builds_for_a_gpu,
     cpu_kernel,
+    cuda_sources,
     kernel_on,
     nvcc_ptx,
     planned,
@@ -267,11 +268,15 @@ SCALINGS = {
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "yarn")) for kind in SCALINGS]
+    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "llama3")) for kind in SCALINGS]
 )
 def test_the_gpus_functions_are_recognised_with_any_rotary_scaling(kind):
     scaling = {"rope_type": kind, "original_max_position_embeddings": 512, **SCALINGS[kind]}
-    assert replaced(module(H100, scaling=(*scaling.items(),)), H100).keys() == {*ROLES}
+    mod = module(H100, scaling=(*scaling.items(),))
+    assert replaced(mod, H100).keys() == {*ROLES}
+    with H100:
+        kept = replace_cache_attention()(mod)["batch_tree_attn_rotating"]
+    assert cuda_sources(tvm.compile(tvm.IRModule({"batch_tree_attn_rotating": kept}), H100))
 
 
 def test_an_edited_function_stays_as_it_is():

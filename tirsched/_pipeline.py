@@ -16,6 +16,7 @@ from tirsched._relax.attention import legalize_attention
 from tirsched._relax.cache import defer_to_stock_attention, replace_cache_attention
 from tirsched._relax.passes import rewrite_kernels
 from tirsched._relax.precision import legalize_in_float32, widen_running_sums
+from tirsched._relax.stock_attention import buildable
 from tirsched._toolchain import use_pip_cuda
 from tirsched.schedules._families import rules_with, tf32_rules
 from tirsched.schedules._space import lower
@@ -163,7 +164,7 @@ def _widened_unless_scheduled(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def _accurate_unless_ours(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """For functions that come with their threads, such as those of TVM's cache."""
-    return func if CHOSEN in func.attrs else accurate_kernels(func)
+    return func if CHOSEN in func.attrs else accurate_kernels(buildable(func))
 
 
 def _require_kernels(mod: tvm.IRModule) -> None:

@@ -200,6 +200,10 @@ def function_name(node: Expr) -> str:
     return str(node.op.name).partition(".")[2] if is_builtin else ""
 
 
+def without_lets(root: Any) -> Any:
+    return rewrite(root, tirx.Let, lambda let: substitute(let.body, {let.var: let.value}))
+
+
 def scalars(root: Any) -> list[Var]:
     """The variables under `root` that are no tensors."""
     return [one for one in dict.fromkeys(find(root, Var)) if isinstance(one.ty, tvm.ir.PrimType)]

@@ -5,7 +5,7 @@ from tvm import ir, relax, tirx
 from tvm.relax.frontend.nn.llm.kv_cache import RopeMode
 
 from tirsched._relax.calls import kernels_can_run, private
-from tirsched._relax.stock_attention import rotary_mode_of, stock_arguments
+from tirsched._relax.stock_attention import buildable, rotary_mode_of, stock_arguments
 from tirsched.schedules.core import code
 from tirsched.schedules.core.blocks import sequence, with_body
 from tirsched.schedules.core.declined import Declined, require
@@ -41,7 +41,7 @@ def replace_cache_attention() -> tvm.transform.Pass:
                 continue
             if any(map(_may_rotate_inside, calls)):
                 symbol, why = f"{name.name_hint}_rotating", "it serves a cache that slides"
-                mod[symbol] = stock.with_attr({"global_symbol": symbol, LEFT: why})
+                mod[symbol] = buildable(stock).with_attr({"global_symbol": symbol, LEFT: why})
                 mod[name] = mod[name].with_attr(_STOCK, symbol)
         return mod
 

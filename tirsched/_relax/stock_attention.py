@@ -43,6 +43,11 @@ def stock_arguments(func: tirx.PrimFunc, window: int | None) -> dict[str, Any]:
     return given
 
 
+def buildable(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Rotary scaling brings `Let`s, around which TVM misplaces common subexpressions."""
+    return func.with_body(ex.without_lets(func.body))
+
+
 def rotary_mode_of(func: tirx.PrimFunc) -> tirx.Var:
     return [one for one in func.params if not hasattr(one, "shape")][-4]
 

@@ -44,7 +44,7 @@ def _in_vectors(function: RowFunction) -> RowFunction:
 
 def _plain(expr: Expr) -> Expr:
     require(ex.is_pure(expr), "it calls a function that has effects")
-    expr = ex.rewrite(expr, tirx.Let, lambda let: ex.substitute(let.body, {let.var: let.value}))
+    expr = ex.without_lets(expr)
     return ex.rewrite(expr, _ORDERS, _widened)
 
 
