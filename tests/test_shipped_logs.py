@@ -52,9 +52,11 @@ def test_each_record_is_legal_for_a_row_or_a_model(name, monkeypatch):
     funcs += [f for one in models.TUNED for f in kernels_of(models.module_of(one), target).values()]
     rules = rules_with(lookup_in(None))
     cases = [choice.branch.case for func in funcs for choice in choose(rules, func, target)]
-    by_problem = {encode(case.problem): case for case in cases}
+    # A tree's attention has the plain one's key, and takes the nearest tile that fits it.
+    keys = [encode(case.problem) for case in cases]
     for record in read_records(SHIPPED / name):
-        assert by_problem[record.problem].decode(record.config), record
+        own = (case for key, case in zip(keys, cases, strict=True) if key == record.problem)
+        assert any(case.decode(record.config) for case in own), record
 
 
 @pytest.mark.filterwarnings("error:.*skipped")
