@@ -134,13 +134,14 @@ def measure(name: str) -> dict[str, Any]:
     errors = {key: float((call() - exact).norm() / exact.norm()) for key, call in calls.items()}
     if not max(errors.values()) <= 1.25 * errors["eager"]:
         raise RuntimeError(f"hf:{name}: a result is less accurate than eager PyTorch's: {errors}")
-    # transformers builds the mask of its eager attention with a copy that no graph can hold.
-    uncaptured = {"eager"} if model.config._attn_implementation == "eager" else set()
-    seconds = compare(
-        [(Launched if key in uncaptured else Replay)(call, [()]) for key, call in calls.items()]
-    )
-    us = {key: round(one * 1e6, 1) for key, one in zip(calls, seconds, strict=True)}
-    peers = {key: us[key] for key in ("eager", "torch.compile")}
+    replays = {key: Replay(call, [()]) for key, call in calls.items() if key != "eager"}
+    # Under capture transformers builds masks that it would leave out, so eager runs both ways.
+    replays["eager"] = Launched(calls["eager"], [()])
+    if model.config._attn_implementation != "eager":  # whose mask has a copy that no graph holds
+        replays["eager in a graph"] = Replay(calls["eager"], [()])
+    seconds = compare([*replays.values()])
+    us = {key: round(one * 1e6, 1) for key, one in zip(replays, seconds, strict=True)}
+    peers = {key: one for key, one in us.items() if key not in ("static", "dynamic")}
     return {
         "workload": f"hf:{name}",
         "us": us["static"],

@@ -19,7 +19,7 @@ from tvm import te, tirx
 from user_attention import FORMS, TORCH, TVM, VARIANTS, Variant, Written
 
 from tirsched import relax_ops, schedules, tir_kernels, torch_ops
-from tirsched._torch.library import compiled
+from tirsched._torch.library import _library
 
 SIZES = {"batch": 1, "q_len": 8, "kv_len": 8, "heads": 2, "dim": 32}
 
@@ -131,9 +131,9 @@ def test_the_cache_keys_on_what_a_function_computes(device):
             torch_ops.attention(q, q, q, window=settings["reach"]),
             atol=2e-3,
         )
-    builds = compiled.cache_info().misses
+    builds = _library.cache_info().misses
     torch_ops.attention(q[:, :20], q, q, mask_mod=lambda b, h, x, y: (x - y).abs() < 9)
-    assert compiled.cache_info().misses == builds
+    assert _library.cache_info().misses == builds
 
 
 @both_devices

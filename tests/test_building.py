@@ -9,9 +9,12 @@ from support import H100, cuda_sources, relax_module
 from tvm import relax
 
 import tirsched
+from tirsched import tir_kernels
 from tirsched._build import progress
+from tirsched._plan import plan
 from tirsched._targets import present_gpu, target_for
 from tirsched.schedules.core import rule
+from tirsched.schedules.core.choice import no_logs
 
 TARGET = target_for(None) if present_gpu() else H100
 
@@ -83,3 +86,11 @@ def test_only_a_long_build_shows_progress(quiet_seconds, shown, monkeypatch, cap
         time.sleep(0.2)
         bar.update()
     assert ("building 1/2" in capsys.readouterr().err) == shown
+
+
+@pytest.mark.parametrize("rows, bound", [(1, 1), (7, 8), (9000, 4096), (0, 4096)])
+def test_an_operator_builds_only_the_kernel_for_its_rows(rows, bound):
+    whole = plan(tir_kernels.gemm(m=None, n=1024, k=1024), H100, no_logs)
+    part = whole.only(whole.branch_for([(rows, 1024), (1024, 1024)]))
+    assert len(whole.choices) > 3
+    assert [choice.branch.case.problem.m for choice in part.choices] == [bound]

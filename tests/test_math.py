@@ -12,6 +12,7 @@ from tvm import relax, te, tirx
 from tvm.s_tir import dlight
 
 from tirsched import schedules
+from tirsched._torch.aten.elements import maximum, minimum
 from tirsched.schedules.core.accuracy import libm
 from tirsched.schedules.core.stock import Stock
 
@@ -34,6 +35,11 @@ def power(x, y):
 def gelu(x):
     wide = x.astype("float32")
     return wide * (tirx.erf(wide * 0.5**0.5) + 1)
+
+
+def clamp(x):
+    wide = x.astype("float32")
+    return minimum(maximum(wide, like(wide, -1)), like(wide, 2))
 
 
 SIGNED, TINY = spread(-7, 8.75), torch.logspace(-12, -1, COUNT)
@@ -60,6 +66,7 @@ CASES = {
     "softcap": (lambda x: tirx.tanh(x / like(x, 50)), lambda x: (x / 50).tanh(), SIGNED * 20),
     "small tanh": (tirx.tanh, torch.tanh, torch.logspace(-4, 1, COUNT)),
     "gelu": (gelu, lambda x: 2 * F.gelu(x), spread(-2, 8)),
+    "clamp": (clamp, lambda x: x.clamp(-1, 2), torch.where(WHOLE % 7 > 0, SIGNED, math.nan)),
     "huge divisor": (tirx.div, torch.div, SIGNED * 1e37, spread(1e38, 3e38)),
     "whole quotient": (
         lambda a, b: tirx.floor(a / b),

@@ -1,6 +1,7 @@
 """A workload on a target: what was chosen for it, and the function that results."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import tvm
@@ -8,6 +9,7 @@ from tvm import tirx
 from tvm.target import Target
 
 from tirsched.schedules._families import rules_with
+from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.choice import Choice, Lookup, without_spare_kernels
 from tirsched.schedules.core.log_format import encode
 from tirsched.schedules.core.rule import choose, realise
@@ -22,6 +24,21 @@ class Plan:
     @cached_property
     def scheduled(self) -> tirx.PrimFunc:
         return realise(self.func, self.choices).with_attr("tirx.is_scheduled", True)
+
+    def branch_for(self, shapes: Sequence[Sequence[int]]) -> int:
+        """Which choice's kernel runs on leading parameters of these shapes; the last if none."""
+        sizes = {
+            size: ex.i64(value)
+            for tensor, shape in zip(self.func.params, shapes, strict=False)
+            for size, value in zip(tensor.shape, shape, strict=True)
+            if isinstance(size, tirx.Var)
+        }
+        conditions = (ex.substitute(choice.branch.condition, sizes) for choice in self.choices)
+        holding = (at for at, one in enumerate(conditions) if ex.static(ex.simplify(one)))
+        return next(holding, len(self.choices) - 1)
+
+    def only(self, branch: int) -> "Plan":
+        return replace(self, choices=[self.choices[branch]])
 
     def build(self) -> tvm.runtime.Executable:
         """Outside a `with target`, TVM compiles for the GPU that is present."""

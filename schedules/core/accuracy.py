@@ -32,6 +32,11 @@ _BIT_CASTS = {
     ("int64", "float64"): "__longlong_as_double",
     ("float64", "int64"): "__double_as_longlong",
 }
+_OR_NAN = """__device__ __forceinline__ float EXTREME_or_nan(float a, float b) {
+  asm("EXTREME.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+"""
 _ONE = tirx.const(1, "float32")
 
 
@@ -43,6 +48,7 @@ def accurate(root: Any, rounded: bool = False) -> Any:
     """
     root = ex.rewrite(_in_float32(root), tirx.FloatImm, _printable)
     root = ex.rewrite(_quick(root) if rounded else root, tirx.Cast, _quick_if_narrowing)
+    root = ex.rewrite(root, tirx.Select, _in_one_instruction)
     return ex.rewrite(root, (tirx.Div, ir.Call), _exact)
 
 
@@ -111,6 +117,25 @@ def _printable(constant: tirx.FloatImm) -> Expr:
     return tirx.reinterpret("bfloat16", tirx.const(bits, "uint16"))
 
 
+def _keeps_nan(select: tirx.Select) -> bool:
+    """Whether it is a maximum or minimum that passes NaN on, as PyTorch's and its `clamp` do."""
+    value = select.false_value
+    if not isinstance(value, tirx.Max | tirx.Min) or ex.dtype_of(value) != "float32":
+        return False
+    tests = [tirx.isnan(side) for side in (value.a, value.b) if not _is_number(side)]
+    parts = [select.condition, select.true_value]
+    return bool(tests) and ex.same(parts, [tirx.any(*tests), tirx.Add(value.a, value.b)])
+
+
+def _in_one_instruction(select: tirx.Select, each: Callable[[Expr], Expr] = lambda x: x) -> Expr:
+    if not _keeps_nan(select):
+        return select
+    value = select.false_value
+    name = type(value).__name__.lower()
+    source = _OR_NAN.replace("EXTREME", name)
+    return _with_source(f"{name}_or_nan", source, each(value.a), each(value.b))
+
+
 def _by_bits(call: ir.Call) -> Expr:
     """TVM reinterprets through an address, which a value that folds to a constant lacks."""
     if ex.function_name(call) != "reinterpret":
@@ -139,6 +164,8 @@ def _quick(value: Expr) -> Expr:
     if isinstance(value, tirx.Div):
         operands = _quick(value.a), _quick(value.b)
         return _with_source("divide_full_range", quick.FULL_RANGE, *operands)
+    if isinstance(value, tirx.Select) and _keeps_nan(value):
+        return _in_one_instruction(value, _quick)
     if isinstance(value, tirx.Select):
         return tirx.Select(value.condition, _quick(value.true_value), _quick(value.false_value))
     if ex.function_name(value) == "tanh":
@@ -167,6 +194,10 @@ def _exact(node: Expr) -> Expr:
     if name == "sqrt":
         return _root(x)
     return _libdevice(name, *node.args) if name in _APPROXIMATED else node
+
+
+def _is_number(value: Expr) -> bool:
+    return isinstance(value, tirx.FloatImm) and not math.isnan(value.value)
 
 
 def _constant(value: Expr) -> float | None:

@@ -16,12 +16,13 @@ from tvm.tirx import Buffer, Expr, Stmt, Var
 from tvm_ffi import ObjectConvertible
 
 from tirsched.schedules.core.blocks import sequence
-from tirsched.schedules.core.expr import cast, dtype_of, i32, static
+from tirsched.schedules.core.expr import cast, dtype_of, i32, rewrite, static
 
 Value: TypeAlias = Expr | int
 # TVM multiplies a constant count by the body's size in 32 bits, and unrolls if that overflows.
 _LONGEST_CONSTANT_LOOP = 2**16
 _SHORTEST_UNROLLED = 8  # fewer statements cost TVM less than a loop does
+_TAKEN = "taken"
 _current: ContextVar[list[Stmt]] = ContextVar("statements")
 
 
@@ -109,7 +110,17 @@ def on_host_if(condition: Expr | bool) -> AbstractContextManager[None]:
         return when(condition)
     # In a variable, or TVM would study the condition again for each register of the kernel.
     turns = i32(host_variable("turns", tirx.Select(condition, 1, 0)))
-    return nested(lambda body: tirx.For(Var("taken", "int32"), 0, turns, tirx.ForKind.SERIAL, body))
+    return nested(lambda body: tirx.For(Var(_TAKEN, "int32"), 0, turns, tirx.ForKind.SERIAL, body))
+
+
+def with_host_branches(host: Stmt) -> Stmt:
+    """Once barriers are placed, `on_host_if` can be an `if`, which TVM's passes take sooner."""
+
+    def branch(loop: tirx.For) -> Stmt:
+        taken = loop.loop_var.name == _TAKEN
+        return tirx.IfThenElse(loop.extent > 0, loop.body, None) if taken else loop
+
+    return rewrite(host, tirx.For, branch)
 
 
 def repeat_while(condition: Expr) -> AbstractContextManager[None]:

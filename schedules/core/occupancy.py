@@ -6,7 +6,7 @@ from tirsched.schedules.core.hardware import Gpu
 from tirsched.tir_kernels._integers import ceil_div
 
 
-@dataclass(frozen=True)
+@dataclass
 class Occupancy:
     """A grid of `tiles` units of work, each taking one CTA's resources."""
 
@@ -17,17 +17,10 @@ class Occupancy:
     shared: int
     cluster: int = 1
 
-    @property
-    def ctas_per_sm(self) -> int:
-        return self.gpu.ctas_per_sm(self.threads, self.registers, self.shared)
-
-    @property
-    def slots(self) -> int:
-        return self.ctas_per_sm * self.gpu.clusters(self.cluster) * self.cluster
-
-    @property
-    def waves(self) -> int:
-        return ceil_div(self.tiles, self.slots)
+    def __post_init__(self) -> None:
+        self.ctas_per_sm = self.gpu.ctas_per_sm(self.threads, self.registers, self.shared)
+        self.slots = self.ctas_per_sm * self.gpu.clusters(self.cluster) * self.cluster
+        self.waves = ceil_div(self.tiles, max(self.slots, 1))
 
     @property
     def last_wave_fill(self) -> float:

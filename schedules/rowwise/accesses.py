@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import tvm
 import tvm_ffi
 from tvm import ir, tirx
 from tvm.tirx import Expr, Var
@@ -14,18 +15,41 @@ from tirsched.schedules.core import expr as ex
 from tirsched.schedules.tiles import halves, memory
 
 _PLAIN = ir.TensorLoad, Var
+_DIVISIONS = tirx.FloorDiv, tirx.FloorMod
 _WORDS = 4  # of the widest access
 
 
 class Terms:
     """Works each function and each rounding out once. The CUDA compiler repeats many of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, function: RowFunction) -> None:
         self._known: dict[tvm_ffi.StructuralKey, Expr] = {}
+        self._ranges = tvm.sym.Analyzer()
+        for axis, extent in (function.rows | {function.column: function.width}).items():
+            self._ranges.bind(axis, ir.Range.from_min_extent(ex.i64(0), ex.i64(extent)))
+
+    def divided(self, index: Expr) -> Expr:
+        """In 32 bits where they do. A 64-bit division takes longer than an element's load."""
+
+        def held(node: Expr) -> Expr:
+            if not _needs_product(node):
+                return node
+            bound = self._ranges.const_int_bound(node.a)
+            if bound.min_value < 0 or bound.max_value >= 2**31:
+                return node
+            if (key := tvm_ffi.StructuralKey(node)) not in self._known:
+                part = code.divide(node.a, node.b)[isinstance(node, tirx.FloorMod)]
+                self._known[key] = ex.cast(ex.dtype_of(node), part)
+            return self._known[key]
+
+        # Once simplified, neighbouring places have the same divisions.
+        simple = ex.rewrite(index, _DIVISIONS, lambda n: ex.simplify(n) if _needs_product(n) else n)
+        return ex.rewrite(simple, _DIVISIONS, held)
 
     def shared(self, value: Expr) -> Expr:
         """It must be called outside any branch that a later call is not in."""
-        return ex.rewrite(halves.with_quick_rounding(value), (ir.Call, tirx.Cast), self._held)
+        value = halves.with_quick_rounding(self.divided(value))
+        return ex.rewrite(value, (ir.Call, tirx.Cast), self._held)
 
     def _held(self, node: Expr) -> Expr:
         if isinstance(node, tirx.Cast):
@@ -37,6 +61,12 @@ class Terms:
         if (key := tvm_ffi.StructuralKey(node)) not in self._known:
             self._known[key] = code.variable("term", node)
         return self._known[key]
+
+
+def _needs_product(division: Expr) -> bool:
+    """Whether it divides an index by a constant that no shift can stand for."""
+    divisor = ex.static(division.b) or 1
+    return 1 < divisor < 2**31 and divisor.bit_count() > 1 and not ex.loads(division)
 
 
 class Place(NamedTuple):
@@ -67,14 +97,18 @@ def load_reads(function: RowFunction, reads: Sequence[Read], places: list[Place]
     for batch in _batches(reads):
         loads: list[tuple[ir.TensorLoad, list[tuple[Place, Read]]]] = []
         for read, place in itertools.product(batch, places):
-            index = [ex.simplify(place.at_start(at)) for at in read.source.indices]
+            index = [
+                place.terms.divided(ex.simplify(place.at_start(at))) for at in read.source.indices
+            ]
             load = tirx.BufferLoad(read.source.source, index)
             users = next((users for known, users in loads if ex.same(known, load)), None)
             if users is None:
                 loads.append((load, users := []))
             users.append((place, read))
         for load, users in loads:
-            wanted = tirx.any(*(tirx.all(p.exists, p.at_start(r.guard)) for p, r in users))
+            wanted = tirx.any(
+                *(tirx.all(p.exists, p.terms.divided(p.at_start(r.guard))) for p, r in users)
+            )
             wide = _is_wide(function, users[0][1])
             values = (_load_vector if wide else _load_scalar)(load, wanted, function.vector)
             for place, read in users:

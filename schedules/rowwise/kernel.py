@@ -116,7 +116,7 @@ def _terms_of_places(function: RowFunction) -> list[Expr]:
 
 
 def _places(function: RowFunction, layout: Layout, inside: Expr, skipped: Value) -> list[Place]:
-    places, step, terms = [], _lanes(function, layout) * function.vector, Terms()
+    places, step, terms = [], _lanes(function, layout) * function.vector, Terms(function)
     for row, vector in itertools.product(range(layout.rows), range(layout.vectors)):
         moved = {axis: axis + row for axis in list(function.rows)[-1:]}
         column = function.column + skipped + vector * step

@@ -105,5 +105,7 @@ class Transpose:
         down, across = self.axis + ex.i64(row), function.column + ex.i64(column)
         exists = tirx.all(down < function.rows[self.axis], across < function.width)
         return Place(
-            code.variable("exists", exists), [{self.axis: down, function.column: across}], Terms()
+            code.variable("exists", exists),
+            [{self.axis: down, function.column: across}],
+            Terms(function),
         )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from tvm.tirx import Expr
 
 from tirsched.schedules.core import code
+from tirsched.schedules.core.code import Value
 from tirsched.schedules.core.expr import static, u32
 from tirsched.schedules.core.hardware import WARP
 from tirsched.schedules.tiles import cp_async, launch, memory, shuffles
@@ -81,7 +82,7 @@ class EpilogueStore:
             Pieces(self._slot(slot, width), lane, WARP).load(source)
         cp_async.commit()
 
-    def take(self, width: int, first: int, columns: int) -> list[Expr]:
+    def take(self, width: int, first: Value, columns: int) -> list[Expr]:
         """Some columns of what was fetched into `put`'s next slot: two words for each block."""
         cp_async.wait(0)
         launch.sync_warp()

@@ -59,7 +59,7 @@ class SliceReader:
     def empty(self) -> Slice:
         return [code.registers("slice", 4) for _ in range(self.count // BAND)]
 
-    def read(self, step: int, offset: Value = 0, into: Slice | None = None) -> Slice:
+    def read(self, step: Value, offset: Value = 0, into: Slice | None = None) -> Slice:
         """Depths `16 * step` onward, of the tile that lies `offset` bytes further."""
         registers, cursor = into or self.empty(), self.cursor.moved(offset)
         name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * self.transposed}.shared.b16"

@@ -8,7 +8,7 @@ from tvm.tirx import Expr
 
 from tirsched.schedules.core import code
 from tirsched.schedules.core.code import Value
-from tirsched.schedules.core.expr import i32, u32
+from tirsched.schedules.core.expr import i32, static, u32
 from tirsched.schedules.tiles import memory
 
 ITEM = 2
@@ -85,11 +85,11 @@ class Cursor:
     tile: SharedTile
     offset: Expr
 
-    def address(self, rows: int = 0, columns: int = 0) -> Expr:
+    def address(self, rows: Value = 0, columns: Value = 0) -> Expr:
         """`rows` must be a multiple of 8, and `columns` share no bit with the cursor's column."""
-        assert rows % 8 == 0
-        panel, byte = divmod(columns * ITEM, self.tile.swizzle)
-        offset = self.offset ^ byte if byte else self.offset
+        assert not static(rows % 8)
+        panel, byte = columns * ITEM // self.tile.swizzle, columns * ITEM % self.tile.swizzle
+        offset = self.offset if static(byte) == 0 else self.offset ^ byte
         return self.tile.base + offset + (panel * self.tile.panel_bytes + rows * self.tile.swizzle)
 
     def moved(self, offset: Value) -> "Cursor":

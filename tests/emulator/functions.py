@@ -91,6 +91,8 @@ BY_NAME = {
     "__fdiv_rn": np.divide,
     "__fsqrt_rn": np.sqrt,
     "bfloat16_bits": lambda x: np.asarray(x).astype(ml_dtypes.bfloat16).view(np.uint16),
+    "max_or_nan": np.maximum,
+    "min_or_nan": np.minimum,
     "quick_tanh": _quick_tanh,
     "quick_erfc": _quick_erfc,
     "__fdividef": divide,

@@ -4,6 +4,7 @@ What remains of a function in its module is the host code. Its kernels join the 
 `external_mods`, where `tvm.compile` finds them.
 """
 
+from tirsched.schedules.core.code import with_host_branches
 import importlib
 import os
 from collections.abc import Callable
@@ -27,8 +28,22 @@ from tirsched.schedules.core.targets import gpu_for
 Schedule = Callable[[tvm.IRModule], tvm.IRModule]
 # The first gives the host code its calling convention, and the others must follow it.
 _OF_THE_FINAL_BUILD = ("tirx.MakePackedAPI", "tirx.FP8StorageLegalize", "tirx.BF16StorageLegalize")
-# These look for what no rule emits, and take a fifth of the time.
-_NEEDLESS = ("HoistIfThenElse", "InjectPermutedLayout", "InjectVirtualThread", "LoopPartition")
+# These look for what no rule emits, or do what the CUDA compiler does again.
+NEEDLESS_PASSES = (
+    "s_tir.AnnotateIrregularLoop",
+    "s_tir.HoistIfThenElse",
+    "s_tir.InjectDoubleBuffer",
+    "s_tir.InjectPermutedLayout",
+    "s_tir.InjectSoftwarePipeline",
+    "s_tir.InjectVirtualThread",
+    "s_tir.LoopPartition",
+    "s_tir.LowerAutoCopy",
+    "s_tir.LowerVtcmAlloc",
+    "s_tir.RenormalizeSplitPattern",
+    "s_tir.StmtSimplify",
+    "tirx.CommonSubexprElim",
+    "tirx.RemoveNoOp",
+)
 
 
 def with_ours_built(
@@ -79,17 +94,18 @@ class _Job:
         """The host function, and then the signatures and the source of each part of its kernels."""
         settings = {
             "opt_level": self.context.opt_level,
-            "disabled_pass": [*map(str, self.context.disabled_pass), *_OF_THE_FINAL_BUILD, *(f"s_tir.{name}" for name in _NEEDLESS)],
+            "disabled_pass": [*map(str, self.context.disabled_pass), *_OF_THE_FINAL_BUILD, *NEEDLESS_PASSES],
             "config": dict(self.context.config),
         }
         facts = tvm.ir.save_json(func), choices, str(self.target), self.gpu, settings, self.parts
 
-        def lower() -> bytes:
-            with self.target, PassContext(**settings):
-                made = self._lower(self.schedule(tvm.IRModule({name: func})))
-            return str(tvm.ir.save_json(made)).encode()
-
-        return tvm.ir.load_json(cache.remembered(cache.path_for("lowered.json", *facts), lower).decode())
+        path = cache.path_for("lowered.json", *facts)
+        if (kept := cache.load(path)) is not None:
+            return tvm.ir.load_json(kept.decode())
+        with self.target, PassContext(**settings):
+            made = self._lower(self.schedule(tvm.IRModule({name: func})))
+        cache.store(path, lambda draft: draft.write_text(tvm.ir.save_json(made), "utf-8"))
+        return made
 
     def _lower(self, scheduled: tvm.IRModule) -> list[Any]:
         """The steps of `tvm.tirx.build`, less those that the host code takes in the final build."""
@@ -102,6 +118,7 @@ class _Job:
         kernels = last_passes()(device).functions_items()
         count = max(min(self.parts, len(kernels)), 1)
         parts = [tvm.IRModule(dict(kernels[first::count])) for first in range(count)]
+        host = host.with_body(with_host_branches(host.body))
         return [
             host.without_attr("target").without_attr("tirx.is_entry_func"),
             *([signatures_of(part), self.writer.write(part)] for part in parts),

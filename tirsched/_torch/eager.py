@@ -177,7 +177,9 @@ class Eager:
                     f"{name} must be on {device} as {first} is, got {given[name].device}"
                 )
         size, index = request.workspace, device.index if device.type == "cuda" else -1
-        kernel = compiled(request.kernel, arguments, device)
+        kernel = compiled(
+            request.kernel, arguments, device, [t.shape for t in request.inputs.values()]
+        )
         only_device = device.type == "cpu" or torch.cuda.device_count() == 1
         run = _runner(
             kernel,

@@ -21,16 +21,31 @@ from tirsched.schedules.products.gemm.resources import (
 )
 from tirsched.schedules.products.gemm.timing import estimate_us
 from tirsched.schedules.tiles import wgmma
+from tirsched.schedules.tiles.formats.dense import Dense
+from tirsched.tir_kernels._integers import ceil_div
 from tirsched.tir_kernels._products.quantize import FP8, FP8_BLOCK
 
 _PACKED_DEPTHS = (64, 128, 256)
+_LONG_ENOUGH = 8 * 64  # for every CTA of the widest split to have a step
 
 
 @functools.cache
 def candidates(problem: Problem, m: int, gpu: Gpu) -> list[Config]:
-    # A symbolic row count ranks the same tiles several times.
-    legal = _legal(dataclasses.replace(problem, m=0, n=0), m <= GEMM.streaming_rows, gpu)
-    return sorted(legal, key=lambda config: estimate_us(problem, m, config, gpu))
+    # Many products share one list: beyond a few steps, plain weights' tiles ignore the length.
+    alike = isinstance(problem.weights, Dense) and problem.k >= _LONG_ENOUGH
+    k = GEMM.short_sum * (1 + (problem.k > GEMM.short_sum)) if alike else problem.k
+    legal = _legal(dataclasses.replace(problem, m=0, n=0, k=k), m <= GEMM.streaming_rows, gpu)
+    useful = [config for config in legal if _is_useful(problem, m, config, gpu)] or legal
+    return sorted(useful, key=lambda config: estimate_us(problem, m, config, gpu))
+
+
+def _is_useful(problem: Problem, m: int, config: Config, gpu: Gpu) -> bool:
+    """Not if a warpgroup or a CTA has no rows, or if it splits sums that fill the GPU anyway."""
+    if not isinstance(config, Wgmma) or problem.weights.packed or problem.grouped:
+        return True
+    tiles = ceil_div(m, config.rows) * ceil_div(problem.n, config.columns) * problem.batch
+    has_rows = max(config.rows - wgmma.ROWS, config.rows * (config.cluster_rows - 1)) < m
+    return has_rows and (config.split == 1 or tiles < gpu.sms)
 
 
 @functools.cache

@@ -53,6 +53,11 @@ class GemmCase(Case[Config]):
             default=None,
             key=lambda one: sum(estimate_us(self.problem, m, one, self.gpu) / m for m in counts),
         )
+        # A cluster rounds its side up to pairs of tiles, which costs a wave at some row counts.
+        if isinstance(best, Wgmma) and not self.gemm.weights_left and best.cluster_rows > 1:
+            across = replace(best, cluster_rows=1, cluster_columns=2)
+            if across in ranked and self.problem.n % (2 * best.columns) == 0:
+                best = across
         return sorted(ranked, key=lambda one: one != best)
 
     def fits(self, config: Config) -> bool:

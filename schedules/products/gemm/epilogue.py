@@ -11,6 +11,7 @@ from tvm.tirx import Buffer, Expr, Var
 
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
+from tirsched.schedules.core.code import Value
 from tirsched.schedules.core.expr import buffers_of
 from tirsched.schedules.core.hardware import WARP
 from tirsched.schedules.core.runs import dense_along
@@ -22,7 +23,7 @@ from tirsched.schedules.tiles.fragment import BAND, BLOCK, Fragment
 from tirsched.schedules.tiles.scheduler import Tile, Tiling
 from tirsched.schedules.tiles.shared import SharedTile
 
-_Place = tuple[int, int, int]  # a strip's band, first column and width
+_Place = tuple[int, Value, int]  # a strip's band, first column and width
 _Loaded = dict[Var, list[Expr]]  # for each input, the words of a strip: by block, and then by half
 _Known = Callable[
     [Expr], list[dict[Var, Expr]]
@@ -34,7 +35,7 @@ class Strip(NamedTuple):
     """Some columns of a band in registers: for each block, its upper line and then its lower."""
 
     band: int
-    first: int
+    first: Value
     width: int
     registers: list[Expr]  # pairs of 16-bit values, or float32 ones
 

@@ -14,6 +14,7 @@ from tirsched.schedules.products.gemv.problem import Config, Diagonal, Lanes, Mm
 from tirsched.tir_kernels._integers import ceil_div
 
 _TYPICAL_N, _TYPICAL_BATCH = 16384, 4  # stand in for symbolic sizes
+_MOST_THREADS = 1024
 _BURST_BYTES = 64  # the least that memory sends
 _SMALL_WEIGHT_BYTES = 0.5 + 2 / 32  # a nibble, and its part of a 16-bit scale for 32
 
@@ -29,6 +30,7 @@ class Footprint:
     instructions: float  # of each thread
 
 
+@functools.lru_cache(4096)  # it says whether a layout is legal, and then how quick
 def footprint(problem: Problem, config: Config, gpu: Gpu) -> Footprint:
     m, vector = problem.m, problem.vector
     if isinstance(config, Diagonal):
@@ -84,7 +86,7 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
     if not legal or (config.prefetch and not _can_prefetch(problem, gpu)):
         return False
     use = footprint(problem, config, gpu).occupancy
-    return use.threads <= 1024 and use.shared <= STATIC_SHARED and use.ctas_per_sm > 0
+    return use.threads <= _MOST_THREADS and use.shared <= STATIC_SHARED and use.ctas_per_sm > 0
 
 
 def _can_prefetch(problem: Problem, gpu: Gpu) -> bool:
@@ -103,7 +105,8 @@ def _layouts(problem: Problem) -> Iterator[Config]:
         )
     unrolls = [u for u in twos if u * min(problem.vector, 8) <= 64]
     for rows, warps, repeat, unroll in itertools.product(twos, twos, twos[:4], unrolls):
-        yield from (Lanes(rows, warps * WARP, repeat, unroll, prefetch) for prefetch in (0, 1))
+        if rows * warps * WARP <= _MOST_THREADS:
+            yield from (Lanes(rows, warps * WARP, repeat, unroll, prefetch) for prefetch in (0, 1))
 
 
 def _is_prefetched_whole(problem: Problem, config: Config, cta: Footprint) -> bool:
