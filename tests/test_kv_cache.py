@@ -1,6 +1,8 @@
 """Our functions inside TVM's own cache object, beside the stock ones."""
 
 import functools
+import math
+import re
 
 import numpy as np
 import pytest
@@ -15,7 +17,6 @@ from support import (
     both_targets,
     builds_for_a_gpu,
     cpu_kernel,
-    cuda_sources,
     kernel_on,
     nvcc_ptx,
     planned,
@@ -28,12 +29,13 @@ from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache, RopeMode, TIRPagedK
 
 import tirsched
 from tirsched._relax.cache import LEFT, replace_cache_attention
-from tirsched._relax.stock_attention import stock_arguments
+from tirsched._relax.stock_attention import buildable, merge_arguments, stock_arguments
 from tirsched._report import kernels_of
 from tirsched.schedules.attention.rule import Flash
 from tirsched.schedules.core.labels import label_of, verified_label
 from tirsched.schedules.core.rule import choose
 from tirsched.tir_kernels._attention.cache import CACHE_ATTENTION
+from tirsched.tir_kernels._attention.merge import MERGE_STATES
 
 HEADS, KV_HEADS, DIM = 4, 2, 32
 LLVM = tvm.target.Target("llvm")
@@ -45,14 +47,14 @@ WINDOW = 40
 class OneLayer(nn.Module):
     """The second of two, since TVM's cache wants the first to be without a window."""
 
-    def __init__(self, target, rope, dtype, kind, scaling):
-        self.target, self.rope, self.dtype = target, rope, dtype
+    def __init__(self, target, rope, dtype, kind, scaling, rotary_dim):
+        self.target, self.rope, self.dtype, self.rotary_dim = target, rope, dtype, rotary_dim
         self.kind, self.scaling = kind, dict(scaling)
 
     def create(self, slides: tirx.Var):
         layers = relax.ShapeExpr([0, 2]), 2
         sizes = HEADS, KV_HEADS, DIM, DIM, 0, 0
-        rotation = self.rope, 1, 10000, self.scaling, relax.prim_value(0), DIM
+        rotation = self.rope, 1, 10000, self.scaling, relax.prim_value(0), self.rotary_dim
         limits = 8, 2048, 1024, 16, slides
         return TIRPagedKVCache(
             ["mha", self.kind], *limits, *layers, *sizes, *rotation, False, self.dtype, self.target,
@@ -64,14 +66,14 @@ class OneLayer(nn.Module):
 
 
 @functools.cache
-def module(target, rope=RopeMode.NORMAL, dtype="float16", kind="mha", scaling=()):
+def module(target, rope=RopeMode.NORMAL, dtype="float16", kind="mha", scaling=(), rotary_dim=DIM):
     qkv = nn.spec.Tensor([1, "tokens", HEADS + 2 * KV_HEADS, DIM], dtype)
     bare = {"$": {"param_mode": "none", "effect_mode": "none"}}
     spec = {
         "create": {"slides": int, **bare},
         "attend": {"qkv": qkv, "cache": nn.spec.Object(PagedKVCache), **bare},
     }
-    mod = OneLayer(target, rope, dtype, kind, scaling).export_tvm(spec)[0]
+    mod = OneLayer(target, rope, dtype, kind, scaling, rotary_dim).export_tvm(spec)[0]
     if target is LLVM:  # there, TVM hands the cache each tree function in the other's place
         mod["create"] = tvm_ffi.structural_map(mod["create"], (relax.Call, with_trees_swapped))
     return mod
@@ -138,11 +140,28 @@ def speculating(cache, longest):
     cache.forward({0: 1, 1: 1}, [1, 2])
 
 
+SCALINGS = {
+    "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "llama4": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "yarn": {"factor": 4.0, "beta_fast": 32, "beta_slow": 1},
+    "gptj": {},
+}
+INLINE = {"rope": RopeMode.INLINE}
+
+
+def scaled(kind):
+    return (
+        *{"rope_type": kind, "original_max_position_embeddings": 128, **SCALINGS[kind]}.items(),
+    )
+
+
 # How the cache is made, what it goes through, and the functions that it must then call.
 USES = {
     "forks": ({}, forking, "ragged prefill decode"),
     "sinks": ({"rope": RopeMode.NONE}, sliding, "ragged sliding_prefill sliding_decode"),
     "layers": ({"kind": "mha_sliding"}, growing, "ragged sliding_prefill sliding_decode"),
+    "sinks, rotated inside": ({}, sliding, "ragged sliding_prefill sliding_decode"),
+    "forks, rotated inside": (INLINE | {"scaling": scaled("llama3")}, forking, "prefill decode"),
     "trees": ({}, speculating, "ragged decode tree_ragged tree_prefill"),
 }
 each_use = pytest.mark.parametrize("use", USES)
@@ -212,11 +231,6 @@ def test_plain_functions(use):
     assert_like_stock(built(True, **options), tvm.cpu(), options, steps)
 
 
-@pytest.mark.parametrize("options", [{}, {"rope": RopeMode.INLINE}], ids=["normal", "inline"])
-def test_calls_that_rotate_go_to_the_stock_functions(options):
-    assert_like_stock(built(True, **options), tvm.cpu(), options, sliding)
-
-
 @each_use
 @slow_for_a100
 def test_emulated_schedules(use, target):
@@ -256,27 +270,131 @@ def test_on_the_gpu(use, target):
     passes = tirsched.pipeline(target)
     executable = tvm.compile(module(target, **options), target, relax_pipeline=passes)
     assert_like_stock(executable, tvm.cuda(), options, steps, longest=400)
-    if steps is forking:
-        assert_like_stock(executable, tvm.cuda(), options, sliding)
 
 
-SCALINGS = {
-    "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
-    "yarn": {"factor": 4.0, "beta_fast": 32, "beta_slow": 1},
-    "gptj": {},
-}
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", SCALINGS)
+def test_each_rotary_scaling_inside_attention(kind):
+    options = INLINE | {"scaling": scaled(kind)}
+    assert replaced(module(LLVM, **options), LLVM).keys() == {*ROLES}
+    assert_like_stock(built(True, **options), tvm.cpu(), options, growing)
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "llama3")) for kind in SCALINGS]
-)
-def test_the_gpus_functions_are_recognised_with_any_rotary_scaling(kind):
-    scaling = {"rope_type": kind, "original_max_position_embeddings": 512, **SCALINGS[kind]}
-    mod = module(H100, scaling=(*scaling.items(),))
-    assert replaced(mod, H100).keys() == {*ROLES}
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", SCALINGS)
+@pytest.mark.parametrize("rotary_dim", [DIM, DIM // 2])
+def test_only_copies_stay_stock_with_any_rotary_scaling(kind, rotary_dim):
+    assert left_to_stock(module(H100, scaling=scaled(kind), rotary_dim=rotary_dim)) == []
+
+
+@both_devices
+@pytest.mark.parametrize("kind", [*SCALINGS, "longrope"])
+@pytest.mark.parametrize("rotary_mode", [0, 1])
+def test_decoding_rotates_as_stock_does(kind, rotary_mode, device):
+    """TVM can make no whole cache with longrope. The pages are a view, as with disaggregation."""
+    scaling = {"rope_type": kind, "original_max_position_embeddings": 128}
+    scaling |= SCALINGS.get(kind, {"max_position_embeddings": 2048})
+    sizes = (
+        KV_HEADS,
+        HEADS,
+        DIM,
+        "float16",
+        False,
+        kv_cache._prepare_yarn_rope_scaling(scaling, 1e4),
+    )
     with H100:
-        kept = replace_cache_attention()(mod)["batch_tree_attn_rotating"]
-    assert cuda_sources(tvm.compile(tvm.IRModule({"batch_tree_attn_rotating": kept}), H100))
+        given = stock_arguments(kv_cache._attention_decode(*sizes, H100), None)
+    func = CACHE_ATTENTION.make(**given, pooled=True)
+    ours, theirs = (decode_arguments([40, 17], place) for place in (device, "cpu"))
+    for arguments in (ours, theirs):
+        arguments[5] += 3
+        arguments[6] += 50
+        arguments[9] = rotary_mode
+    if device == "cuda":
+        pool = torch.cat([ours[1][:1], ours[1]])
+        ours[1] = tvm.runtime.from_dlpack(pool)._create_view(ours[1].shape, None, pool[0].nbytes)
+    kernel_on(device, func)(*ours)
+    stock = buildable(kv_cache._attention_decode_cpu(*sizes))
+    cpu_kernel(stock.with_attr("global_symbol", "main"))(*theirs)
+    torch.testing.assert_close(ours[7].cpu(), theirs[7], atol=2**-9, rtol=2**-9)
+
+
+@both_devices
+@pytest.mark.parametrize("heads, dim", [(3, 40), (16, 512)])
+def test_the_merge_of_partial_results(heads, dim, device):
+    with H100:
+        given = merge_arguments(kv_cache._merge_state_inplace(heads, dim, "float16", H100))
+    func, generator = MERGE_STATES.make(**given), torch.Generator().manual_seed(0)
+    outs = torch.randn(2, 5, heads, dim, generator=generator).half()
+    lses = torch.randn(2, 5, heads, generator=generator) * 4
+    lses[1, 0] = -5e4  # a part without keys
+    parts = (lses.double() * math.log(2)).softmax(0)
+    for kernel, place in ((cpu_kernel(func), "cpu"), (kernel_on(device, func), device)):
+        tensors = [t[side].clone().to(place) for side in (0, 1) for t in (outs, lses)]
+        kernel(*tensors)
+        torch.testing.assert_close(tensors[0].cpu(), (outs * parts[..., None]).sum(0).half())
+        torch.testing.assert_close(tensors[1].cpu(), lses.double().exp2().sum(0).log2().float())
+
+
+class LatentLayer(nn.Module):
+    """As DeepSeek's: new tokens attend to each other as they are, and to the cache absorbed."""
+
+    HEADS, LATENT, ROPE, KEY, VALUE = 16, 512, 64, 192, 128
+
+    def __init__(self, target):
+        self.target = target
+
+    def create(self, slides: tirx.Var):
+        sizes = self.HEADS, 1, self.LATENT + self.ROPE, self.LATENT, self.KEY, self.VALUE
+        rotation = RopeMode.NONE, 1, 10000, {}, relax.prim_value(0), self.ROPE
+        limits = 8, 2048, 1024, 16, slides, relax.ShapeExpr([0, 1]), 1
+        return TIRPagedKVCache("mla", *limits, *sizes, *rotation, False, "float16", self.target)
+
+    def attend(self, q: nn.Tensor, new: nn.Tensor, cache: PagedKVCache):
+        cache = cache.append_mla_kv(0, new)
+        return *cache.cross_attention(0, q, self.LATENT, 0.07), cache
+
+
+@functools.cache
+def latent_module(target):
+    width, bare = 576, {"$": {"param_mode": "none", "effect_mode": "none"}}
+    q, new = (nn.spec.Tensor([1, "tokens", n, width], "float16") for n in (LatentLayer.HEADS, 1))
+    attend = {"q": q, "new": new, "cache": nn.spec.Object(PagedKVCache), **bare}
+    return LatentLayer(target).export_tvm({"create": {"slides": int, **bare}, "attend": attend})[0]
+
+
+def test_only_copies_stay_stock_in_a_latent_cache():
+    assert replaced(latent_module(H100), H100).keys() == {"ragged", "latent_prefill"}
+    assert left_to_stock(latent_module(H100)) == []
+
+
+@pytest.mark.gpu
+@both_targets
+def test_a_latent_cache_beside_the_stock_one(target):
+    def outputs(executable):
+        cache = Driver(executable, tvm.cuda(), slides=0)
+        cache.do("kv_state_add_sequence", 0), cache.do("kv_state_add_sequence", 1)
+        for step, lengths in enumerate([{0: 700, 1: 5}, {0: 1, 1: 1}, {1: 40, 0: 3}, {0: 1, 2: 1}]):
+            if step == 3:
+                cache.do("kv_state_fork_sequence", 0, 2, -1)
+            cache.do("kv_state_begin_forward", list(lengths), list(lengths.values()))
+            shapes = ((1, sum(lengths.values()), n, 576) for n in (LatentLayer.HEADS, 1))
+            arrays = (cache.random.normal(size=shape).astype("float16") for shape in shapes)
+            tensors = (tvm.runtime.tensor(array, tvm.cuda()) for array in arrays)
+            out, lse, _ = cache.model["attend"](*tensors, cache.cache)
+            cache.do("kv_state_end_forward")
+            yield from (out.numpy(), lse.numpy()) if step else ()  # at first nothing is cached
+
+    mod = latent_module(target)
+    ours = tvm.compile(mod, target, relax_pipeline=tirsched.pipeline(target))
+    stock = tvm.compile(mod, target, relax_pipeline=relax.get_default_pipeline(target))
+    for got, wanted in zip(outputs(ours), outputs(stock), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=2**-9, rtol=2**-9, equal_nan=False)
+
+
+def left_to_stock(mod):
+    verdicts = re.findall(r"^(\w+): (?:stock|kept).*", tirsched.report(mod, H100), re.M)
+    return [name for name in verdicts if not re.search("copy|debug", name)]
 
 
 def test_an_edited_function_stays_as_it_is():
@@ -421,13 +539,6 @@ def test_llama_decoding_builds():
         assert_builds(planned(func, target))
 
 
-@pytest.mark.parametrize(
-    "rope, dtype, reason",
-    [
-        (RopeMode.INLINE, "float16", "the cache rotates its keys inside attention"),
-        (RopeMode.NORMAL, "float32", "dtype must be one of float16, bfloat16"),
-    ],
-)
-def test_the_report_says_why_a_function_stays_stock(rope, dtype, reason):
-    text = tirsched.report(module(H100, rope, dtype), H100)
-    assert f"batch_decode_paged_kv: kept as it is\n  {reason}" in text
+def test_the_report_says_why_a_function_stays_stock():
+    text = tirsched.report(module(H100, dtype="float32"), H100)
+    assert "batch_decode_paged_kv: kept as it is\n  dtype must be one of float16, bfloat16" in text

@@ -49,6 +49,8 @@ CASES = {
     f"paged_attention:batch=2,q_len=1,kv_len=32,{HEADS},split=128": {"split": 128},
     f"paged_attention:batch=2,q_len=2,kv_len=32,{HEADS},append=True": {},
     f"paged_attention:batch=2,q_len=2,kv_len=9,{HEADS},page=None": {"causal": True},
+    f"paged_attention:batch=2,q_len=2,kv_len=32,{HEADS},append=True,cache_dtype=fp8": {},
+    "latent_attention:batch=2,q_len=2,kv_len=32,heads=3,dim=128,page=16,lse=True": {"lse": True},
     f"ssd:{SCAN},seq=70,z=True,dt_bias=True,softplus=True,initial_states=True": {"softplus": True},
     f"ssd:{SCAN},seq=9,packed=True,xbc=True,final_states=True,z=True,z_row=24": {
         "final_states": True,

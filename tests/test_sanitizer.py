@@ -23,6 +23,10 @@ FAMILIES = {
         "paged_attention:batch=3,q_len=70,kv_len=150,heads=2,dim=64,packed=1,append=1",
     ],
     "decode": ["paged_attention:batch=2,q_len=3,kv_len=1000,heads=7,kv_heads=1,dim=72,lse=1"],
+    "serving": [
+        "paged_attention:batch=2,q_len=1,kv_len=999,heads=2,dim=48,append=1,cache_dtype=e4m3",
+        "latent_attention:batch=2,q_len=1,kv_len=700,heads=128,rope_dim=24,page=16",
+    ],
     "scan": [
         "ssd:batch=2,seq=333,heads=2,dim=72,z=1,lengths=1,final_states=1",
         "chunk_scan:batch=2,seq=333,heads=3,dim=40,packed=1",

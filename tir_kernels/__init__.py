@@ -1,5 +1,6 @@
 """Plain TensorIR kernels: what to compute, with no threads. Each also runs on a CPU."""
 
+from tirsched.tir_kernels._attention.latent import latent_attention
 from tirsched.tir_kernels._attention.spec import attention, paged_attention
 from tirsched.tir_kernels._products.gemm import gemm, grouped_gemm
 from tirsched.tir_kernels._products.gemv import gemv, gemv_q4, moe_gemv, moe_gemv_q4
@@ -17,6 +18,7 @@ __all__ = [
     "gemv_q4",
     "grouped_gemm",
     "grouped_gemm_fp8",
+    "latent_attention",
     "moe_gemv",
     "moe_gemv_q4",
     "paged_attention",

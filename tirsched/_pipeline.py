@@ -13,7 +13,7 @@ from tirsched._graph.fusion import fuse
 from tirsched._logs.folder import PathLike
 from tirsched._logs.reader import lookup_in
 from tirsched._relax.attention import legalize_attention
-from tirsched._relax.cache import defer_to_stock_attention, replace_cache_attention
+from tirsched._relax.cache import replace_cache_attention
 from tirsched._relax.passes import rewrite_kernels
 from tirsched._relax.precision import legalize_in_float32, widen_running_sums
 from tirsched._relax.stock_attention import buildable
@@ -64,10 +64,7 @@ def pipeline_with(
     rules, first = rules_with(lookup_in(logs)), tf32_rules(tf32)
     passes, backend = [into_kernels(resolved)], _BACKENDS[resolved.kind.name]
     if backend is cpu:
-        passes += [
-            rewrite_kernels(accurate_on_cpu, "tirsched.accurate"),
-            defer_to_stock_attention(),
-        ]
+        passes.append(rewrite_kernels(accurate_on_cpu, "tirsched.accurate"))
     passes += [
         *backend.dataflow_lower_passes(resolved),
         *allocation,
@@ -92,10 +89,10 @@ def apply_rules(
     """
     resolved, rules, first = Target(target), rules_with(lookup_in(logs)), tf32_rules(tf32)
     _require_backend(resolved)
-    on_gpu = resolved.kind.name == "cuda"
-    before = _before_rules(resolved, first) if on_gpu else []
-    schedule = _sparing_reshapes(_scheduling(rules)) if on_gpu else defer_to_stock_attention()
-    return _under(resolved, [replace_cache_attention(), *before, schedule], "tirsched.apply_rules")
+    passes = [replace_cache_attention()]
+    if resolved.kind.name == "cuda":
+        passes += [*_before_rules(resolved, first), _sparing_reshapes(_scheduling(rules))]
+    return _under(resolved, passes, "tirsched.apply_rules")
 
 
 def _sparing_reshapes(schedule: tvm.transform.Pass) -> tvm.transform.Pass:
@@ -117,8 +114,7 @@ def _before_rules(target: Target, first: list[Contraction]) -> list[tvm.transfor
 
 
 def _scheduling(rules: list[TemplateRule], *others: dlight.ScheduleRule) -> tvm.transform.Pass:
-    schedule = dlight.ApplyDefaultSchedule(*rules, Contraction(), *others)
-    return tvm.transform.Sequential([schedule, defer_to_stock_attention()])
+    return dlight.ApplyDefaultSchedule(*rules, Contraction(), *others)
 
 
 def _schedule_and_build(target: Target, rules: list[TemplateRule]) -> tvm.transform.Pass:

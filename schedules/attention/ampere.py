@@ -4,6 +4,7 @@ Blocks of K and of V pass through one ring of slots in turn.
 """
 
 import math
+from functools import partial
 
 from tvm import tirx
 from tvm.tirx import Expr
@@ -11,25 +12,32 @@ from tvm.tirx import Expr
 from tirsched.schedules.attention.epilogue import Epilogue
 from tirsched.schedules.attention.key_blocks import BlockIterator, BlockRange
 from tirsched.schedules.attention.mask_summary import MaskSummary
-from tirsched.schedules.attention.problem import Mma, Problem, padded
-from tirsched.schedules.attention.scheduler import Tile, TileScheduler
+from tirsched.schedules.attention.problem import Mma, Problem
+from tirsched.schedules.attention.scheduler import Tile
 from tirsched.schedules.attention.scores import Scores
+from tirsched.schedules.attention.shares import Shares
 from tirsched.schedules.attention.softmax import Softmax, rescale_if_needed
 from tirsched.schedules.attention.splits import Splits
+from tirsched.schedules.attention.warp_products import Fp8Products, Products
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.code import kept
 from tirsched.schedules.core.hardware import WARP, Gpu
-from tirsched.schedules.tiles import cp_async, epilogue_store, launch, memory, mma, shared, shuffles
+from tirsched.schedules.tiles import cp_async, epilogue_store, launch, memory, shared, shuffles
 from tirsched.schedules.tiles.fragment import BAND, Fragment, across_row, fold
 from tirsched.schedules.tiles.shared import SharedTile
 from tirsched.schedules.tiles.split_k import reduce_splits
 
+Results = tuple[Fragment, Softmax, list[Expr]]  # with each line's total
 _LONGEST_STRIDE = 2**16  # of keys between threads, so that their indices stay within int32
 
 
 def _slot_bytes(problem: Problem, config: Mma) -> int:
-    return shared.tile_bytes(config.keys, max(problem.width, problem.v_width))
+    return (
+        shared.tile_bytes(config.keys, max(problem.width, problem.v_width))
+        * problem.item_bytes
+        // 2
+    )
 
 
 def shared_bytes(problem: Problem, config: Mma) -> int:
@@ -41,43 +49,43 @@ def shared_bytes(problem: Problem, config: Mma) -> int:
     return max(streaming, partial_sums, config.threads // WARP * 2 * epilogue_store.SLOT_BYTES)
 
 
-def _ragged(dim: int) -> int | None:
+def _ragged(dim: int, width: int) -> int | None:
     """A head's columns, unless they fill its tile."""
-    return dim if dim < padded(dim) else None
+    return dim if dim < width else None
 
 
 class Kernel:
     def __init__(
-        self,
-        scheduler: TileScheduler,
-        problem: Problem,
-        config: Mma,
-        summary: MaskSummary | None,
-        splits: Splits,
+        self, problem: Problem, config: Mma, summary: MaskSummary | None, division: Splits | Shares
     ) -> None:
-        self.scheduler, self.problem, self.config = scheduler, problem, config
-        self.attention, self.summary, self.splits = scheduler.attention, summary, splits
+        self.problem, self.config, self.summary, self.division = problem, config, summary, division
+        self.scheduler, self.attention = division.scheduler, division.scheduler.attention
+
+    @property
+    def _shared_bytes(self) -> int:
+        return shared_bytes(self.problem, self.config)
 
     def emit(self, gpu: Gpu, ctas_per_sm: int) -> None:
-        scheduler, config, size = (
-            self.scheduler,
-            self.config,
-            shared_bytes(self.problem, self.config),
-        )
-        parts = self.splits.count
-        with launch.kernel(gpu, scheduler.count * parts, config.threads, size, ctas_per_sm) as cta:
+        config, division, size = self.config, self.division, self._shared_bytes
+        with launch.kernel(gpu, division.ctas, config.threads, size, ctas_per_sm) as cta:
             self.cta, self.arena = cta, cta.shared(size, shared.ALIGNMENT)
-            launch.expose(gpu, scheduler.plainly_read, cta.index | cta.thread)
-            index, part = code.divide(cta.index, parts)
+            launch.expose(gpu, self.scheduler.plainly_read, cta.index | cta.thread)
             if config.prefetch:
-                with code.when(cta.index < gpu.sms * ctas_per_sm):
-                    guess = scheduler.tile(index)
-                    self._prefetch(guess, self._block_range(guess, part))
+                with (
+                    code.when(cta.index < gpu.sms * ctas_per_sm),
+                    division.each(cta, True) as guess,
+                ):
+                    self._prefetch(guess.tile, guess.blocks)
             cta.await_previous_kernel([])
-            self.tile = scheduler.tile(index)
-            with code.when(ex.all_of([scheduler.exists(self.tile), self._is_wanted()])):
-                self._finish(*self._attend(self._block_range(self.tile, part)), part)
-        self.splits.emit_merge(gpu)
+            with division.each(cta) as piece:
+                self.tile = piece.tile
+                with code.when(self._is_wanted()):
+                    results = self._attend(piece.blocks)
+                    slots = self.arena + cta.warp * (2 * epilogue_store.SLOT_BYTES)
+                    epilogue = Epilogue(self.scheduler, cta, slots, 2, by_tma=False)
+                    division.partials.finish(piece, epilogue, *results)
+                    cta.sync()  # the next piece overwrites the epilogue's slots
+        division.emit_merge(gpu)
 
     def _is_wanted(self) -> Expr | bool:
         """Each warp looks at all of the tile's rows, and so all agree."""
@@ -91,12 +99,6 @@ class Kernel:
             )
             != 0
         )
-
-    def _block_range(self, tile: Tile, part: Expr) -> BlockRange:
-        block_range = BlockRange(self.scheduler, tile, self.config.keys)
-        if self.splits.possible:
-            block_range.keep_part(part, ex.i32(self.splits.count), self.attention.split)
-        return block_range
 
     def _prefetch(self, tile: Tile, block_range: BlockRange) -> None:
         """Moves the first keys and values into L2 while the previous kernel ends.
@@ -113,11 +115,11 @@ class Kernel:
             j < tile.sequence.keys,
         ]
         with code.when(ex.all_of(wanted)):
-            for name in "kv":
+            for name in attention.keys.names:
                 row = attention.keys.row(
                     name, tile.sequence, j, self.scheduler.key_head(tile), kept
                 )
-                memory.prefetch(row(0), shared.tile_bytes(rows, attention.dim))
+                memory.prefetch(row(0), rows * attention.dim * attention.keys.item_bytes)
 
     def _prefetch_table(self, block_range: BlockRange) -> None:
         """Into L1, a sector for each thread: every lookup holds up the copies behind it."""
@@ -130,102 +132,88 @@ class Kernel:
         with code.when(tirx.all(j >= block_range.first * keys, j < sequence.keys)):
             code.ptx("prefetch.global.L1", tirx.address_of(self.attention.keys.lookup(sequence, j)))
 
-    def _attend(self, block_range: BlockRange) -> tuple[Fragment, Softmax]:
+    def _attend(self, block_range: BlockRange) -> Results:
         config, cta, width, dtype = self.config, self.cta, self.problem.width, self.attention.dtype
-        v_width = self.problem.v_width
+        v_width, fp8 = self.problem.v_width, self.problem.item_bytes == 1
         rows, keys = config.rows // config.warp_rows, config.keys // config.warp_keys
         row, key = cta.warp % config.warp_rows * rows, self._key_warp * keys
         scores = Fragment.empty(rows // BAND, keys, cta.lane, row, key)
         sums = Fragment.empty(rows // BAND, v_width, cta.lane, row)
         q = SharedTile.at(self.arena, config.rows, width)
-        slots = [SharedTile.at(self.arena + q.size, config.keys, n) for n in (width, v_width)]
-        queries = mma.SliceReader(q, "a", cta.lane, row, rows)
-        k = mma.SliceReader(slots[0], "b", cta.lane, key, keys)
-        v = mma.SliceReader(slots[1], "b_transposed", cta.lane, 0, v_width, key)
+        slots = [
+            SharedTile.at(self.arena + q.size, config.keys, self._items(n))
+            for n in (width, v_width)
+        ]
+        products = (Fp8Products if fp8 else Products)(cta.gpu, dtype, scores, q, *slots)
 
         cp_async.Pieces(q, cta.thread, cta.threads).gather(
-            self._query_row, _ragged(self.attention.dim)
+            partial(self.scheduler.query_row, self.tile), _ragged(self.attention.dim, width)
         )
-        classes = self.summary.classes_of(self.tile) if self.summary else None
-        self.ahead, blocks = (BlockIterator(block_range, classes, cta.lane) for _ in range(2))
-        self.pieces = [cp_async.Pieces(slot, cta.thread, cta.threads) for slot in slots]
-        self.oldest = self.scheduler.oldest_key(self.tile.sequence)
-        self.pipeline = cp_async.Pipeline(
-            cta, config.slots, _slot_bytes(self.problem, config), self._fetch
-        )
-        if self.attention.keys.page:
-            self._prefetch_table(block_range)
+        blocks = self._start_copies(block_range, slots)
         sums.fill(0.0)
         softmax = Softmax.start(self.scheduler.variant.score, len(sums.lines))
         modified = Scores(
             self.scheduler, self.tile, scores, config.keys, self.problem.bias == "tiles"
         )
         with code.repeat_while(blocks.running):
-            offset = self.pipeline.next()
-            scores.fill(0.0)
-            for step in range(width // 16):
-                mma.multiply(dtype, scores, queries.read(step), k.read(step, offset))
+            products.score(self.pipeline.next())
             offset = self.pipeline.next()
             modified.modify(blocks.block)
             offsets = modified.tilt(blocks.block)
             with code.when(blocks.needs_masking):
                 modified.hide(blocks.block, self.summary)
             rescale_if_needed(sums, softmax.weigh(scores, offsets))
-            for step, weights in enumerate(zip(*scores.as_operand(dtype), strict=True)):
-                mma.multiply(dtype, sums, list(weights), v.read(step, offset))
+            products.add_values(sums, offset)
             blocks.advance()
         cp_async.wait(0)
         cta.sync()
-        return sums, softmax
+        sums, totals = products.in_order(sums), [across_row(total) for total in softmax.totals]
+        if config.warp_keys > 1:
+            sums, totals = self._across_warps(sums, softmax, totals)
+        return sums, softmax, totals
+
+    def _items(self, columns: int) -> int:
+        """Shared tiles count 16-bit items."""
+        return columns * self.problem.item_bytes // shared.ITEM
+
+    def _start_copies(self, block_range: BlockRange, slots: list[SharedTile]) -> BlockIterator:
+        """`slots` has the first slot, as each of the key source's `names` sees it."""
+        cta, classes = self.cta, self.summary.classes_of(self.tile) if self.summary else None
+        self.ahead, blocks = (BlockIterator(block_range, classes, cta.lane) for _ in range(2))
+        self.pieces = [cp_async.Pieces(slot, cta.thread, cta.threads) for slot in slots]
+        self.oldest = self.scheduler.oldest_key(self.tile.sequence)
+        size = max(slot.size for slot in slots)
+        self.pipeline = cp_async.Pipeline(cta, self.config.slots, size, self._fetch)
+        if self.attention.keys.page:
+            self._prefetch_table(block_range)
+        return blocks
 
     @property
     def _key_warp(self) -> Expr:
         config = self.config
         return self.cta.warp // config.warp_rows if config.warp_keys > 1 else ex.i32(0)
 
-    def _query_row(self, offset: Expr) -> cp_async.Row:
-        tile, row = self.tile, kept(self.tile.row + offset)
-        place = self.scheduler.place(tile, row)
-        return cp_async.Row(
-            self.scheduler.has(tile, row),
-            lambda d: self.attention.of_query("q", tile.sequence, *place, d),
-        )
-
     def _fetch(self, item: int, offset: Expr) -> None:
-        """Even items are keys, and odd ones their values."""
+        """A block's keys come first, and then its values."""
         attention, sequence, blocks = self.attention, self.tile.sequence, self.ahead
         head, last = self.scheduler.key_head(self.tile), ex.i32(attention.capacity) - 1
-        starts_late, dim = (
-            self.scheduler.variant.mask.starts_late,
-            (attention.dim, attention.v_dim)[item % 2],
-        )
+        side, starts_late = item % len(self.pieces), self.scheduler.variant.mask.starts_late
+        pieces, dim = self.pieces[side], self._items((attention.dim, attention.v_dim)[side])
 
         def key_row(within: Expr) -> cp_async.Row:
             j = blocks.block * self.config.keys + within
             place = tirx.min(j, last) if attention.keys.page else j
-            row = attention.keys.row("kv"[item % 2], sequence, place, head, kept)
+            row = attention.keys.row("kv"[side], sequence, place, head, kept)
             # What lies behind every query's window may hold NaN, like what follows the last key.
             return cp_async.Row(
-                ex.all_of([j < sequence.keys, not starts_late or j >= self.oldest]), row
+                ex.all_of([j < sequence.keys, not starts_late or j >= self.oldest]),
+                lambda column: row(column * (shared.ITEM // self.problem.item_bytes)),
             )
 
         with code.when(blocks.running):
-            self.pieces[item % 2].gather(key_row, _ragged(dim), offset)
-        if item % 2:
+            pieces.gather(key_row, _ragged(dim, pieces.tile.columns), offset)
+        if side == len(self.pieces) - 1:
             blocks.advance()
-
-    def _finish(self, sums: Fragment, softmax: Softmax, part: Expr) -> None:
-        cta, splits = self.cta, self.splits
-        totals = [across_row(total) for total in softmax.totals]
-        if self.config.warp_keys > 1:
-            sums, totals = self._across_warps(sums, softmax, totals)
-        with code.when(splits.merged):
-            splits.store(self.tile, part, sums, softmax, totals)
-        with code.when(~splits.merged):
-            slots = self.arena + cta.warp * (2 * epilogue_store.SLOT_BYTES)
-            Epilogue(self.scheduler, cta, slots, 2, by_tma=False).store(
-                self.tile, sums, softmax, totals
-            )
 
     def _across_warps(
         self, sums: Fragment, softmax: Softmax, totals: list[Expr]

@@ -1,26 +1,30 @@
 """One attention kernel: its problem, its candidates, and the launches around it."""
 
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 from tvm import tirx
 
 from tirsched.schedules.analysis.attention.description import Description, Variant
-from tirsched.schedules.analysis.attention.places import HEAD
+from tirsched.schedules.analysis.attention.places import HEAD, KEY
 from tirsched.schedules.analysis.attention.views import view_of
 from tirsched.schedules.attention import candidates, resources, tensors
 from tirsched.schedules.attention.copies import emit_copy
 from tirsched.schedules.attention.launches import Launches
 from tirsched.schedules.attention.problem import Config, ExtraRegisters, Mma, Problem, Sizes, Wgmma
 from tirsched.schedules.attention.results import scattered_columns
+from tirsched.schedules.attention.rotation import rotated
 from tirsched.schedules.core import blocks, code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.case import Case, StandIn
 from tirsched.schedules.core.driver import stream_scratch
 from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.tiles.fill import emit_fill
+from tirsched.tir_kernels._attention.cache import CacheAttention
 from tirsched.tir_kernels._attention.operands import Operands
 from tirsched.tir_kernels._attention.spec import ATTENTION
 from tirsched.tir_kernels._attention.workspace import FEW_QUERIES
@@ -41,7 +45,8 @@ class AttentionCase(Case[Config]):
     aligned: bool  # there are keys, and the rows of the score's matrix start on 16 bytes
     gpu: Gpu
     family = "Flash"
-    config_types = (Wgmma, Mma)
+    _packs_heads = False  # whether the Hopper form has use for a single query
+    config_types: ClassVar[Sequence[type]] = (Wgmma, Mma)
 
     @property
     def sizes(self) -> Sizes:
@@ -60,8 +65,13 @@ class AttentionCase(Case[Config]):
         score, mask, matrix = variant.score, variant.mask, variant.score.matrix
         tiled = self.aligned and matrix is not None and tensors.comes_in_tiles(matrix)
         names = ["q", "k", "v", *["out"] * (not scattered_columns(attention))]
+        fp8 = attention.keys.item_bytes == 1
+        # The cache's scale alone is no bias.
+        biased = score.gain is None and (not fp8 or bool(ex.used(score.parts, [KEY])))
         addressable = all(tensors.layout(attention, name) is not None for name in names)
-        single = 1 in map(ex.static, (attention.q_len, attention.capacity))
+        single = (
+            1 in map(ex.static, (attention.q_len, attention.capacity)) and not self._packs_heads
+        )
         return Problem(
             batch=power_of_two(self.batch),
             q_len=power_of_two(self.q_len),
@@ -74,12 +84,13 @@ class AttentionCase(Case[Config]):
             window=power_of_two(mask.window),
             softcap=score.capped,
             mask=mask.by_data is not None,
-            bias="tiles" if tiled else "elements" * (score.gain is None),
+            bias="tiles" if tiled else "elements" * biased,
             page=attention.keys.page,
             packed=attention.packed,
             split=attention.split,
             tma=self.aligned and addressable and not single and attention.keys.page % 8 == 0,
             v_dim=attention.v_dim * (attention.v_dim != attention.dim),
+            item_bytes=attention.keys.item_bytes,
             extra=resources.extra_registers(variant),
         )
 
@@ -96,10 +107,7 @@ class AttentionCase(Case[Config]):
         return candidates.fits(self.problem, config, self.gpu)
 
     def checks(self, config: Config) -> list[tirx.Stmt]:
-        attention, launches = (
-            self.attention,
-            Launches(self.description, self.problem, config, self.gpu),
-        )
+        attention, launches = self.attention, self._launches(config)
         queries = attention.tokens + attention.batch * attention.packed
         checks = {
             f"batch * q_len * heads must be at most {MAX_SIZE}": queries * attention.heads
@@ -150,13 +158,17 @@ class AttentionCase(Case[Config]):
                 scratch.enter_context(stream_scratch(attention[name]))
             for name, view in description.copies.items():
                 emit_copy(view, attention[name], self.gpu)
-            self._launch(config)
+            if isinstance(attention, CacheAttention) and attention.turns:
+                operands = scratch.enter_context(rotated(attention, self.gpu))
+                description = replace(description, operands=operands)
+            replace(self._launches(config), description=description).emit()
             if description.second_pass is not None:
                 self._emit_second_pass(description.second_pass)
 
     def launches(self, config: Config) -> int:
         description, problem = self.description, self.problem
         merges = resources.splits(problem, self.sizes, config, self.gpu) > 1
+        merges |= resources.in_shares(problem, config, self.attention)
         before = len(description.copies) + self.attention.zeroed + ("new_k" in self.attention)
         second = description.second_pass
         after = merges + (0 if second is None else 1 + (second.mask.by_data is not None))
@@ -164,9 +176,8 @@ class AttentionCase(Case[Config]):
         resets = isinstance(config, Wgmma) and tiles > 2 * self.gpu.sms
         return before + (problem.mask or resets) + 1 + after
 
-    def _launch(self, config: Config) -> None:
-        resident = resources.occupancy(self.problem, self.sizes, config, self.gpu).ctas_per_sm
-        Launches(self.description, self.problem, config, self.gpu).emit(resident)
+    def _launches(self, config: Config) -> Launches:
+        return Launches(self.description, self.problem, config, self.gpu)
 
     def _emit_empty(self) -> None:
         """A cache without a single page."""
@@ -183,7 +194,7 @@ class AttentionCase(Case[Config]):
         )
         case = replace(self, description=description)
         whole = (replace(one, spread=0) for one in case.candidates() if isinstance(one, Mma))
-        case._launch(next(whole))
+        case._launches(next(whole)).emit()
 
     def stand_in(self) -> StandIn:
         """At the sizes that the candidates were ranked for, with options for its expressions."""

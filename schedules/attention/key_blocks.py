@@ -46,6 +46,11 @@ class BlockRange:
             kept(tirx.min(self.end, start + blocks)),
         )
 
+    def keep(self, low: Expr, high: Expr, onward: Expr) -> None:
+        """Those from `low` up to `high`, counted from the first; with all the rest, if `onward`."""
+        self.end = kept(code.select(onward, self.end, tirx.min(self.end, self.first + high)))
+        self.first = kept(self.first + low)
+
     def is_edge(self, block: Expr) -> Expr:
         first, end = self._seen_by_all
         return tirx.any(block * self.keys < first, (block + 1) * self.keys > end)

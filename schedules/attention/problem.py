@@ -40,6 +40,7 @@ class Problem:
     split: int = logged("split", 0)
     tma: bool = logged("tma", True)
     v_dim: int = logged("v_dim", 0)  # 0 where it is `dim`
+    item_bytes: int = logged("item_bytes", 2)  # of keys and values
     # Logs do not hold it, so a record serves all expressions that it has room for.
     extra: ExtraRegisters = field(default_factory=ExtraRegisters)
 

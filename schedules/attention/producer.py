@@ -183,10 +183,10 @@ class Producer:
         if keys.page:  # each lane looks up one piece's page
             last = ex.i32(self.attention.capacity) - 1
             row = kept(tirx.min(first + self.cta.lane % pieces * self.piece, last))
-            own = kept(keys.outer_of(sequence, row))
+            own = kept(keys.outer_of(name, sequence, row))
             outers = [shuffles.from_lane(own, piece) for piece in range(pieces)]
         else:
-            outers = [keys.outer_of(sequence, first)]
+            outers = [keys.outer_of(name, sequence, first)]
         with launch.one_lane():
             full = end.producer_acquire(end.tile.size, header)
             for piece, outer in enumerate(outers):

@@ -13,7 +13,8 @@ from tirsched.schedules.core.hardware import MAX_THREAD_REGISTERS, WARP, Gpu, re
 from tirsched.schedules.core.occupancy import Occupancy
 from tirsched.schedules.tiles.fragment import BAND
 from tirsched.schedules.tiles.roles import consumer_registers
-from tirsched.tir_kernels._attention.workspace import LEAST_KEYS
+from tirsched.tir_kernels._attention.operands import Operands
+from tirsched.tir_kernels._attention.workspace import FEW_QUERIES, LEAST_KEYS
 from tirsched.tir_kernels._integers import ceil_div
 
 _BUSY_PRODUCER = 56  # registers
@@ -85,6 +86,12 @@ def _tiles(problem: Problem, sizes: Sizes, config: Config) -> int:
         // packed_heads
         * ceil_div(sizes.q_len * packed_heads, config.rows)
     )
+
+
+def in_shares(problem: Problem, config: Config, attention: Operands) -> bool:
+    """Whether the keys are divided by their actual lengths. Many queries make tiles enough."""
+    few = isinstance(config, Mma) and problem.q_len <= FEW_QUERIES
+    return few and attention.keys.is_ragged and not problem.split
 
 
 def splits(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> int:

@@ -4,19 +4,32 @@ from tvm import tirx
 
 from tirsched.schedules.analysis.attention.match import match_attention
 from tirsched.schedules.attention.case import TYPICAL, AttentionCase
+from tirsched.schedules.attention.latent.case import LatentCase
+from tirsched.schedules.attention.merge import MergeCase
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.case import Branch
 from tirsched.schedules.core.hardware import Gpu
+from tirsched.schedules.core.labels import verified_label
 from tirsched.schedules.core.rule import TemplateRule
+from tirsched.tir_kernels._attention.keys import LatentPages
+from tirsched.tir_kernels._attention.merge import MERGE_STATES
 from tirsched.tir_kernels._attention.workspace import FEW_QUERIES
 
 
 class Flash(TemplateRule):
     """Attention: a user's own, that of `tir_kernels`, and its forms for TVM's cache."""
 
-    only_rule_for = ("attention", "paged_attention", "cache_attention")
+    only_rule_for = (
+        "attention",
+        "paged_attention",
+        "latent_attention",
+        "cache_attention",
+        "merge_states",
+    )
 
     def _match(self, func: tirx.PrimFunc, gpu: Gpu) -> list[Branch]:
+        if verified_label(func, MERGE_STATES):
+            return [Branch(func.params[0].shape[0] > 0, MergeCase(list(func.params), gpu))]
         description = match_attention(func)
         meaning, arguments, matrix = (
             description.operands,
@@ -37,15 +50,17 @@ class Flash(TemplateRule):
             aligned = tirx.all(
                 aligned, matrix.source.shape[-1] % 8 < 1, matrix.source.shape[-1] > 0
             )
-        branches = []
+        branches, latent = [], isinstance(meaning.keys, LatentPages)
         for bound, q_len in lengths:
             if ex.static(ex.simplify(aligned)):
                 options = [(True, True)]
             else:  # few queries go without TMA anyway, so they get one kernel for any length
-                options = [(aligned, True)] * (q_len > FEW_QUERIES) + [(True, False)]
+                options = [(aligned, True)] * (q_len > FEW_QUERIES or latent) + [(True, False)]
                 options = options[-1:] if not gpu.hopper and matrix is None else options
             for condition, holds in options:
-                case = AttentionCase(description, batch, q_len, kv_len, holds, gpu)
+                case = (LatentCase if latent else AttentionCase)(
+                    description, batch, q_len, kv_len, holds, gpu
+                )
                 wanted = ex.all_of([tokens > 0, bound, condition])
                 branches.append(Branch(ex.simplify(wanted), case))
         return branches

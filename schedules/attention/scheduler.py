@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import tirx
 from tvm.tirx import Buffer, Expr
@@ -12,6 +13,7 @@ from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.code import Value, kept
 from tirsched.schedules.core.intervals import Interval, interval
+from tirsched.schedules.tiles import cp_async
 from tirsched.schedules.tiles.fragment import BAND
 from tirsched.schedules.tiles.scheduler import owner_of
 from tirsched.tir_kernels._attention.keys import Sequence
@@ -126,6 +128,11 @@ class TileScheduler:
             row // self.packed_heads,
             tile.head_group * self.packed_heads + row % self.packed_heads,
         )
+
+    def query_row(self, tile: Tile, offset: Expr) -> cp_async.Row:
+        row = kept(tile.row + offset)
+        element = partial(self.attention.of_query, "q", tile.sequence, *self.place(tile, row))
+        return cp_async.Row(self.has(tile, row), element)
 
     def nearest(self, tile: Tile, offset: Value) -> tuple[Expr, Expr]:
         """The place of the real row nearest to the tile's `offset`-th."""

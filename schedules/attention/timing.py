@@ -32,7 +32,7 @@ def estimate_us(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> flo
             config,
             use,
             step,
-            keys_read * 2 * (problem.dim + (problem.v_dim or problem.dim)),
+            keys_read * problem.item_bytes * (problem.dim + (problem.v_dim or problem.dim)),
         )
         + merge
     )
@@ -79,6 +79,7 @@ def _ampere_us(problem: Problem, config: Mma, use: Occupancy, step: _Step, moved
     busy += ATTENTION.barrier_cycles / at_once
     compute = _microseconds(in_turn * (step.repeats * busy + ATTENTION.cta_cycles / at_once))
     in_flight = min(use.tiles, use.slots) * (config.slots - ATTENTION.busy_slots) * keys * row_bytes
+    in_flight *= problem.item_bytes / 2
     latency = moved / in_flight * ATTENTION.load_us
     memory = overlapped(moved / gpu.bytes_per_us, latency, power=ATTENTION.overlap)
     # A CTA's start and end are idle time, and so is the draining of what is in flight.

@@ -155,6 +155,18 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Latent:
+    overlap: int = 6
+    load_cycles: int = 1300  # the latency of memory, while all SMs are reading
+    wgmma_step_cycles: int = 800  # the softmax, and handing the weights over
+    mma_slowdown: float = 2.5  # its operands pass through registers, and few warps hide little
+    mma_step_cycles: int = 700  # two barriers and the softmax, unless other CTAs hide them
+    row_us: float = 0.06  # a tile's start and end, for each of its rows
+    prefetch_us: float = 0.3
+    spare_registers: int = 72
+
+
+@dataclass(frozen=True)
 class Scan:
     load_cycles: int = 1500  # the latency of memory, while all SMs are reading
     mixed_bandwidth: float = 0.8  # the part of memory's that is left when reads and writes mix
@@ -208,5 +220,5 @@ class Contraction:
     least_reuse: int = 8  # rows, columns and depth, below which most of a tile is padding
 
 
-CONTRACTION = Contraction()
+CONTRACTION, LATENT = Contraction(), Latent()
 CHIP, GEMV, GEMM, ATTENTION, SCAN = Chip(), Gemv(), Gemm(), Attention(), Scan()

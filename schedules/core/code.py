@@ -174,6 +174,16 @@ def host_variable(name: str, value: Expr) -> Expr:
     return buffer[0]
 
 
+def on_host(name: str, value: Expr) -> Expr:
+    """A size that the host works out once. TVM would study it again for each register."""
+    if static(value) is not None:
+        return value
+    # The call changes nothing, but keeps TVM from reading the host's variable inside a kernel.
+    size = tirx.call_extern("int64", "llabs", host_variable(name, value))
+    emit(tirx.Bind(result := Var(name, "int64"), size))
+    return result
+
+
 def kept(value: Expr) -> Expr:
     """`value` in a register, unless it is a constant."""
     return value if static(value) is not None else variable("kept", value)

@@ -119,6 +119,12 @@ allocate:
   ret ptr %memory
 }}
 
+define ptr @tirsched_either(ptr %scratch, ptr %other) {{
+  %none = icmp eq ptr %scratch, null
+  %memory = select i1 %none, ptr %other, ptr %scratch
+  ret ptr %memory
+}}
+
 define i32 @tirsched_free(ptr %memory) {{
   %none = icmp eq ptr %memory, null
   br i1 %none, label %nothing, label %some
@@ -150,7 +156,8 @@ def encode_tensor_map(
         for array, kind in zip(arrays, _ARRAYS.values(), strict=True)
         for number in [*array, *[0] * _RANK][:_RANK]
     ]
-    first = handle, tensor.data, len(arrays[0]), swizzle
+    data = tensor.data if ex.static(tensor.elem_offset) == 0 else tensor.access_ptr("r")
+    first = handle, data, len(arrays[0]), swizzle
     status = tirx.call_extern("int32", "tirsched_encode", *first, *numbers)
     _require(status == 0, f"the CUDA driver refuses a tensor map of {tensor.name}")
 
@@ -178,3 +185,23 @@ def stream_scratch(buffer: Buffer) -> Iterator[None]:
     code.emit(tirx.DeclBuffer(buffer, data=memory))
     yield
     code.emit(tirx.call_extern("int32", "tirsched_free", memory))
+
+
+@contextmanager
+def scratch_or(tensor: Buffer, wanted: Expr, rows: Expr | None = None) -> Iterator[Buffer]:
+    """Scratch like `tensor`, but with `rows`, if the host finds it `wanted`; else `tensor`."""
+    (own, *inner), dtype = tensor.shape, str(tensor.dtype)
+    count = tirx.Select(wanted, own if rows is None else rows, ex.i64(0))
+    scratch = tirx.decl_buffer([code.on_host("rows", count), *inner], dtype, "scratch", layout=None)
+    with stream_scratch(scratch):
+        used = scratch.shape[0] > 0
+        shape = [code.on_host("rows", tirx.Select(used, scratch.shape[0], own)), *inner]
+        start = code.on_host(
+            "start", ex.simplify(tirx.Select(used, *map(ex.i64, (0, tensor.elem_offset))))
+        )
+        either = tirx.decl_buffer(shape, dtype, tensor.name, elem_offset=start, layout=None)
+        memory = tirx.Var("either", tensor.data.ty)
+        chosen = tirx.call_extern(memory.ty, "tirsched_either", scratch.data, tensor.data)
+        code.emit(tirx.Bind(memory, chosen))
+        code.emit(tirx.DeclBuffer(either, data=memory))
+        yield either

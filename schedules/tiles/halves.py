@@ -100,3 +100,21 @@ def nibble_pairs(dtype: str, word: Expr, zero: int) -> list[Expr]:
         offset = constant(dtype, -(power * weight + zero))
         pairs.append(fma(dtype, raised, constant(dtype, weight), offset))
     return pairs
+
+
+def from_e4m3(dtype: str, word: Expr, low: int, high: int, arch: int) -> Expr:
+    """The pair for two of `word`'s bytes. Both 16-bit types hold every e4m3 exactly."""
+    if arch >= 89:
+        adjacent = high == low + 1 and low % 2 == 0
+        two = word >> u32(8 * low) if adjacent else permute(word, word, low | high << 4)
+        pair = code.computed("cvt.rn.f16x2.e4m3x2", "uint32", cast("uint16", two))
+    else:  # a byte's fields, moved into float16's, give its value over 256
+        tops = permute(word, u32(0), 0x0404 | low << 4 | high << 12)
+        size = code.variable("size", tops >> u32(1) & u32(0x3F803F80))
+        nan = size + u32(0x00800080) & u32(0x40004000)  # all ones carry into the exponent's top
+        small = code.variable("small", tops & u32(0x80008000) | size | nan)
+        pair = fma("float16", small, constant("float16", 256), constant("float16", -0.0))
+    if dtype == "float16":
+        return pair
+    wide = [code.variable("wide", cast("float32", unpack("float16", pair, h))) for h in (0, 1)]
+    return permute(tirx.reinterpret("uint32", wide[0]), tirx.reinterpret("uint32", wide[1]), 0x7632)

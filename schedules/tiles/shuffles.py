@@ -13,7 +13,7 @@ from tirsched.schedules.core.expr import dtype_of, i32, u32
 ALL_LANES = u32(0xFFFFFFFF)
 
 
-def exchange(value: Expr, distance: int) -> Expr:
+def exchange(value: Expr, distance: Value) -> Expr:
     """`value` of the lane whose number is this one's XOR `distance`."""
     return code.computed(
         "shfl_sync.bfly.b32", dtype_of(value), value, u32(distance), u32(31), ALL_LANES
@@ -45,8 +45,8 @@ def across_lanes(value: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr] 
 
 
 def running_sum(value: Expr, lane: Expr) -> tuple[Expr, Expr]:
-    """The sums of a float32 `value` over the lanes before this one, and up to it."""
-    upto, zero = code.variable("upto", value), tirx.const(0, "float32")
+    """The sums of `value` over the lanes before this one, and up to it."""
+    upto, zero = code.variable("upto", value), tirx.const(0, dtype_of(value))
     for distance in (1, 2, 4, 8, 16):
         code.assign(upto, upto + tirx.Select(lane >= distance, from_before(upto, distance), zero))
     return tirx.Select(lane > 0, from_before(upto, 1), zero), upto

@@ -43,8 +43,9 @@ def emulated(func, target):
             assert tensor.is_contiguous() and tensor.dtype == getattr(torch, str(buffer.dtype))
             flat = tensor.reshape(-1)
             if isinstance(buffer.elem_offset, tirx.Var):  # only inputs are views
-                host.values[hash(buffer.elem_offset)] = np.int64(3)
-                flat = torch.cat([flat.new_full((3,), -1), flat])
+                skipped = 8 if flat.is_floating_point() else 3
+                host.values[hash(buffer.elem_offset)] = np.int64(skipped)
+                flat = torch.cat([flat.new_full((skipped,), -1), flat])
             host.values[hash(buffer)] = Memory(flat.view(torch.uint8).numpy())
             for extent, size in zip(buffer.shape, tensor.shape, strict=True):
                 if isinstance(extent, tirx.Var):

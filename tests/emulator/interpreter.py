@@ -190,6 +190,8 @@ class Compiler:
             return lambda warp: ptx.encode_tensor_map(*(one(warp) for one in arguments))
         if name == "tirsched_allocate":
             return lambda warp: Memory(np.full(arguments[0](warp), POISON, np.uint8))
+        if name == "tirsched_either":
+            return lambda warp: arguments[not arguments[0](warp).data.size](warp)
         if name == "tirsched_free":
             return lambda warp: arguments[0](warp).data.fill(POISON)
         return _in_float64(functions.BY_NAME[name], arguments, _dtype(node))

@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emulator.machine import LANES, PEER_STRIDE, SHARED_START, MemoryBarrier, each_lane
+from emulator.machine import (
+    LANES,
+    PEER_STRIDE,
+    SHARED_START,
+    Memory,
+    MemoryBarrier,
+    Pointer,
+    each_lane,
+)
 
 _NO_EFFECT = (
     "fence",
@@ -42,6 +50,8 @@ def encode_tensor_map(handle, memory, rank, swizzle, *numbers):
     shape, strides, box = numbers[:rank], numbers[5 : 4 + rank], numbers[10 : 10 + rank]
     assert min(shape) > 0 and all(s % 16 == 0 for s in strides) and max(box) <= 256
     assert box[0] * item == swizzle
+    if isinstance(memory, Pointer):
+        memory = Memory(memory.memory.data[memory.offset[0] :])
     handle.update(
         memory=memory, shape=shape, strides=[item, *strides], box=box, swizzle=swizzle, item=item
     )
@@ -132,6 +142,8 @@ class Instruction:
         self.put_pairs(0, self.pairs(1) * self.pairs(2) + self.pairs(3))
 
     def cvt(self):
+        if "e4m3x2" in self.words:
+            return self.put_pairs(0, self.get(1).copy().view("float8_e4m3fn").reshape(32, 2))
         if "sat" in self.words:
             return self.put(0, np.nan_to_num(self.get(1)).clip(0, 1))
         self.put_pairs(0, np.stack([self.get(2), self.get(1)], axis=1))

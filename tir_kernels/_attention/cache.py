@@ -1,22 +1,35 @@
 """Attention with the signatures that TVM's paged KV cache calls."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Annotated, Any
 
 from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr, Stmt, Var
 
-from tirsched.tir_kernels._attention.keys import Sequence
+from tirsched.tir_kernels._attention.expressions import from_text
+from tirsched.tir_kernels._attention.keys import CachePages, KeySource, Row, Sequence, key_source
+from tirsched.tir_kernels._attention.latent import DIMS, MOST_ROPE
 from tirsched.tir_kernels._attention.loops import plain_attention
 from tirsched.tir_kernels._attention.meaning import Attention, Pair
-from tirsched.tir_kernels._attention.spec import Dim, Heads, KeyHeads, Page, ValueDim, Window
-from tirsched.tir_kernels._indexing import Index, at, i32, i64
+from tirsched.tir_kernels._attention.spec import (
+    MAX_DIM,
+    Heads,
+    KeyHeads,
+    Page,
+    Window,
+)
+from tirsched.tir_kernels._indexing import Index, at, f32, i32, i64
 from tirsched.tir_kernels._loops import host_check
 from tirsched.tir_kernels._options import (
     Arguments,
     Choice,
     Half,
+    Mod,
+    Size,
+    one_of,
+    size,
 )
 from tirsched.tir_kernels._spec import Spec
 from tirsched.tir_kernels._tensors import Declared, Parameter
@@ -33,6 +46,7 @@ _SIGNATURES = {
     "sliding_prefill": f"q q_offsets {_SLIDING} causal {_ROTARY}",
     "tree_prefill": f"q q_offsets {_PAGED} {_ROTARY} tree_offsets tree",
     "tree_ragged": f"{_RAGGED} tree_offsets tree out lse {_ROTARY}",
+    "latent_prefill": "q q_offsets pages table_offsets table last_lengths out lse causal sm_scale",
 }
 _SCALARS = {
     "causal": "int32",
@@ -52,17 +66,29 @@ def _cache_attention(
     role: Role,
     heads: Heads,
     kv_heads: KeyHeads,
-    dim: Dim,
+    dim: Annotated[int, Size("a head's size", unit=8)],
     dtype: Half,
     page: Page = 16,
-    v_dim: ValueDim = None,
+    v_dim: Annotated[int | None, Size("a value head's size", unit=8, optional=True)] = None,
     window: Window = None,
+    cos: Annotated[str | None, Mod("the text of an inline rotation's cosine")] = None,
+    sin: Annotated[str | None, Mod("and of its sine")] = None,
+    pooled: Annotated[bool, Choice("the pages are a view into all layers' pages")] = False,
 ) -> tirx.PrimFunc:
-    """One of the cache's functions, for keys already rotated.
+    """One of the cache's functions. Without `cos` and `sin`, its keys must be rotated already.
 
-    `v_dim` is for "ragged", and `window` is the layers' window of "sliding_prefill".
+    `window` is the layers' window of "sliding_prefill".
     """
     return CACHE_ATTENTION.make(**locals())
+
+
+def _check(arguments: Arguments) -> None:
+    dim, v_dim = arguments["dim"], arguments["v_dim"] or arguments["dim"]
+    if arguments["role"] == "latent_prefill":
+        one_of("the latent's size", v_dim, DIMS)
+        size("the rotary part's size", dim - v_dim, MOST_ROPE)
+    else:
+        size("dim", max(dim, v_dim), MAX_DIM)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +97,7 @@ class CacheAttention(Attention):
 
     scalars: dict[str, Var]
     signature: list[str]
+    turns: tuple[str, ...] = ()  # the texts of a rotation's cosine and sine, if it may have one
 
     @property
     def parameters(self) -> list[Buffer | Var]:
@@ -78,10 +105,50 @@ class CacheAttention(Attention):
 
     @property
     def checks(self) -> list[Stmt]:
-        return [
-            host_check(self.scalars["rotary_mode"] < 1, "rotary_mode must be 0"),
-            host_check(self.scalars["sm_scale"] > 0, "sm_scale must be above 0"),
-        ]
+        checks = {"sm_scale must be above 0": self.scalars["sm_scale"] > 0}
+        if "rotary_mode" in self.scalars and not self.turns:
+            checks["rotary_mode must be 0"] = ~self.rotates
+        if "pages" in self and isinstance(start := self["pages"].elem_offset, Var):
+            checks["pages must start at a multiple of 16 bytes"] = start % 8 < 1
+        return [host_check(holds, message) for message, holds in checks.items()]
+
+    @cached_property
+    def keys(self) -> KeySource:
+        keys = key_source(self.tensors)
+        return (
+            replace(keys, rotates=self.rotates)
+            if self.turns and isinstance(keys, CachePages)
+            else keys
+        )
+
+    @property
+    def rotates(self) -> Expr:
+        return self.scalars["rotary_mode"].equal(1)
+
+    def key_position(self, sequence: Sequence, j: Expr) -> Expr:
+        return at(self["k_positions"], sequence.b) + j
+
+    def turn(self, position: Expr, d: Expr) -> list[Expr]:
+        """The cosine and the sine for column `d`."""
+        values = self.scalars | {"position": i64(position), "d": i64(d)}
+        return [from_text("a rotation", text, values, [], False) for text in self.turns]
+
+    def rotated(self, own: Expr, other: Expr, is_low: Expr | bool, cos: Expr, sin: Expr) -> Expr:
+        """`other` lies half a head from `own`."""
+        partner = tirx.Select(is_low, -f32(other), f32(other))
+        return (cos * f32(own) + sin * partner).astype(self.dtype)
+
+    def term(self, pair: Pair, key: Row, d: Expr) -> Expr:
+        if not self.turns:
+            return super().term(pair, key, d)
+        (sequence, head, i, j), half = pair, self.dim // 2
+        rows = partial(self.of_query, "q", sequence, i, head), key
+        positions = self.of_query("q_positions", sequence, i), self.key_position(sequence, j)
+        q, k = (
+            self.rotated(row(d), row((d + half) % self.dim), d < half, *self.turn(position, d))
+            for row, position in zip(rows, positions, strict=True)
+        )
+        return tirx.if_then_else(self.rotates, f32(q) * f32(k), super().term(pair, key, d))
 
     @property
     def q_len(self) -> Expr:
@@ -145,6 +212,7 @@ def cache_meaning(arguments: Arguments, parameters: list[Any]) -> Attention:
         mods={},
         scalars={name: one for name, one in named.items() if name in _SCALARS},
         signature=list(named),
+        turns=(arguments["cos"], arguments["sin"]) if arguments["cos"] else (),
     )
 
 
@@ -152,7 +220,9 @@ def _parameters(arguments: Arguments) -> list[Parameter]:
     names = _SIGNATURES[arguments["role"]].split()
     tokens, v_dim = "tokens" if "q_offsets" in names else "batch", arguments["v_dim"] or "dim"
     # A size cannot be worked out from `batch + 1` alone.
-    lists, edges = ("q", "kv", "table", "tree"), "batch+1" if "k_positions" in names else "edges"
+    lists = "q", "kv", "table", "tree"
+    edges = "batch+1" if {"k_positions", "last_lengths"} & {*names} else "edges"
+    heads = "" if arguments["role"] == "latent_prefill" else "2 kv_heads"
     every = [
         Parameter("q", f"{tokens} heads dim"),
         Parameter("k", "keys kv_heads dim"),
@@ -161,7 +231,7 @@ def _parameters(arguments: Arguments) -> list[Parameter]:
         *(Parameter(f"{name}_offsets", edges, "int32") for name in lists),
         *(Parameter(name, "batch", "int32") for name in ("last_lengths", "k_positions")),
         Parameter("length_info", "3 batch", "int32"),
-        Parameter("pages", "page_count 2 kv_heads page dim"),
+        Parameter("pages", f"page_count {heads} page dim"),
         Parameter("table", "entries", "int32"),
         Parameter("tree", "nodes 2", "int32"),
         Parameter("q_positions", tokens, "int32"),
@@ -172,12 +242,16 @@ def _parameters(arguments: Arguments) -> list[Parameter]:
 
 
 def _loops(declared: Declared) -> tirx.PrimFunc:
+    pooled = declared.arguments["pooled"]
+
     def as_passed(tensor: Buffer) -> Buffer:
         """The cache's lists are views into one array."""
-        if str(tensor.dtype) != "int32":
+        if str(tensor.dtype) != "int32" and not (tensor.name == "pages" and pooled):
             return tensor
         start = Var(f"{tensor.name}_start", "int64")
-        return tirx.decl_buffer(tensor.shape, "int32", tensor.name, elem_offset=start, layout=None)
+        return tirx.decl_buffer(
+            tensor.shape, tensor.dtype, tensor.name, elem_offset=start, layout=None
+        )
 
     parameters = [
         Var(name, _SCALARS[name]) if name in _SCALARS else as_passed(declared.tensors[name])
@@ -186,4 +260,4 @@ def _loops(declared: Declared) -> tirx.PrimFunc:
     return plain_attention(cache_meaning(declared.arguments, parameters))
 
 
-CACHE_ATTENTION = Spec(_cache_attention, _parameters, _loops, labelled=True)
+CACHE_ATTENTION = Spec(_cache_attention, _parameters, _loops, _check, labelled=True)

@@ -11,7 +11,8 @@ from typing import ClassVar, NamedTuple, TypeAlias
 from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr
 
-from tirsched.tir_kernels._indexing import Index, Keep, at, clamp, i32, i64, span
+from tirsched.tir_kernels import _e4m3
+from tirsched.tir_kernels._indexing import Index, Keep, at, clamp, f32, i32, i64, span
 from tirsched.tir_kernels._loops import when
 
 Row: TypeAlias = Callable[[Index], ir.TensorLoad]  # from a column to its element
@@ -31,10 +32,26 @@ class KeySource(ABC):
 
     tensors: Mapping[str, Buffer]
     row_axis: ClassVar[int] = -3
+    names: ClassVar[str] = "kv"  # of what lies apart
 
     @abstractmethod
     def element(self, name: str, outer: Index, head: Index, row: Index, column: Index) -> Expr:
         """Of "k" or "v"."""
+
+    def value(self, element: Expr) -> Expr:
+        """An element in float32, before its `scale`."""
+        return f32(element)
+
+    def scale(self, name: str, head: Index) -> Expr | None:
+        return None
+
+    def stored(self, name: str, head: Index, value: Expr) -> Expr:
+        """The element for a new value."""
+        return value
+
+    @property
+    def item_bytes(self) -> int:
+        return 2
 
     @property
     def heads(self) -> int:
@@ -66,7 +83,7 @@ class KeySource(ABC):
             return i32(0), keep(clamp(at(self.tensors["lengths"], b), 0, capacity))
         return i32(0), i32(capacity)
 
-    def outer_of(self, sequence: Sequence, j: Index) -> Expr:
+    def outer_of(self, name: str, sequence: Sequence, j: Index) -> Expr:
         """The matrix that holds key `j`, which is below the capacity."""
         return sequence.b
 
@@ -84,7 +101,7 @@ class KeySource(ABC):
     def row(
         self, name: str, sequence: Sequence, j: Expr, head: Index, keep: Keep = lambda value: value
     ) -> Row:
-        outer = self.outer_of(sequence, j)
+        outer = self.outer_of(name, sequence, j)
         outer = keep(outer) if self.page else outer
         return lambda column: self.element(name, outer, head, self.row_of(sequence, j), column)
 
@@ -126,7 +143,11 @@ class PagedKeys(KeySource):
 
     @property
     def page(self) -> int:
-        return int(self.tensors["pages"].shape[3])
+        return self.slots
+
+    @property
+    def slots(self) -> int:
+        return int(self.tensors["pages"].shape[-2])
 
     @property
     def has_memory(self) -> Expr:
@@ -135,7 +156,7 @@ class PagedKeys(KeySource):
     def lookup(self, sequence: Sequence, j: Index) -> ir.TensorLoad:
         return at(self.tensors["table"], sequence.b, j // self.page)
 
-    def outer_of(self, sequence: Sequence, j: Index) -> Expr:
+    def outer_of(self, name: str, sequence: Sequence, j: Index) -> Expr:
         return clamp(self.lookup(sequence, j), 0, self.tensors["pages"].shape[0] - 1)
 
     def row_of(self, sequence: Sequence, j: Index) -> Expr:
@@ -146,8 +167,50 @@ class PagedKeys(KeySource):
         return when(tirx.all(page >= 0, i64(page) < self.tensors["pages"].shape[0]), store)
 
 
+class Fp8Pages(PagedKeys):
+    """Pages of e4m3, with a scale for each head's keys and one for its values."""
+
+    item_bytes = 1
+
+    def value(self, element: Expr) -> Expr:
+        return _e4m3.decoded(tirx.reinterpret("uint8", element))
+
+    def scale(self, name: str, head: Index) -> Expr:
+        return at(self.tensors[f"{name}_scale"], head)
+
+    def stored(self, name: str, head: Index, value: Expr) -> Expr:
+        byte = _e4m3.encoded(tirx.Div(f32(value), self.scale(name, head)))
+        return tirx.reinterpret(str(self.tensors["pages"].dtype), byte)
+
+
+class LatentPages(PagedKeys):
+    """`pages[id, page, dim]`, which all heads share. A key's first columns are its value."""
+
+    names, heads = "k", 1
+
+    def element(self, name: str, outer: Index, head: Index, row: Index, column: Index) -> Expr:
+        return at(self.tensors["pages"], outer, row, column)
+
+
+@dataclass(frozen=True, eq=False)
 class CachePages(PagedKeys):
-    """TVM's cache has all ids in one list, in which a sequence's `first_key` is its first entry."""
+    """TVM's cache has all ids in one list, in which a sequence's `first_key` is its first entry.
+
+    While it `rotates`, each entry's keys lie in a page of their own, in `key_pages`.
+    """
+
+    rotates: Expr = None
+
+    def element(self, name: str, outer: Index, head: Index, row: Index, column: Index) -> Expr:
+        if name == "k" and "key_pages" in self.tensors:
+            return at(self.tensors["key_pages"], outer, 0, head, row, column)
+        return super().element(name, outer, head, row, column)
+
+    def outer_of(self, name: str, sequence: Sequence, j: Index) -> Expr:
+        page = super().outer_of(name, sequence, j)
+        if name == "k" and "key_pages" in self.tensors:
+            return tirx.Select(self.rotates, self.entry_of(sequence, j), page)
+        return page
 
     def keys_of(self, b: Expr, capacity: Expr, keep: Keep) -> tuple[Expr, Expr]:
         tensors = self.tensors
@@ -155,9 +218,19 @@ class CachePages(PagedKeys):
         last = clamp(at(tensors["last_lengths"], b), 0, self.page)
         return first, keep(tirx.max((pages - 1) * self.page + last, 0))
 
+    def entry_of(self, sequence: Sequence, j: Index) -> Expr:
+        last = i32(self.tensors["table"].shape[0]) - 1
+        return tirx.min(sequence.first_key + self._slot(sequence, j) // self.slots, last)
+
     def lookup(self, sequence: Sequence, j: Index) -> ir.TensorLoad:
-        table = self.tensors["table"]
-        return at(table, tirx.min(sequence.first_key + j // self.page, i32(table.shape[0]) - 1))
+        return at(self.tensors["table"], self.entry_of(sequence, j))
+
+    def _slot(self, sequence: Sequence, j: Index) -> Index:
+        return j
+
+
+class LatentCachePages(LatentPages, CachePages):
+    pass
 
 
 class SlidingPages(CachePages):
@@ -170,12 +243,8 @@ class SlidingPages(CachePages):
     page = 1
 
     @property
-    def _slots(self) -> int:
-        return int(self.tensors["pages"].shape[3])
-
-    @property
     def capacity(self) -> Expr:
-        return self.tensors["table"].shape[0] * self._slots
+        return self.tensors["table"].shape[0] * self.slots
 
     def _gap(self, b: Expr) -> Expr:
         info = self.tensors["length_info"]
@@ -188,19 +257,18 @@ class SlidingPages(CachePages):
     def keys_of(self, b: Expr, capacity: Expr, keep: Keep) -> tuple[Expr, Expr]:
         tensors = self.tensors
         first, pages = span(tensors["table_offsets"], b, tensors["table"].shape[0], keep)
-        last = clamp(at(tensors["length_info"], 0, b), 0, self._slots)
-        return first, keep(tirx.max((pages - 1) * self._slots + last - self._gap(b), 0))
-
-    def lookup(self, sequence: Sequence, j: Index) -> ir.TensorLoad:
-        return super().lookup(sequence, self._slot(sequence, j) // self._slots)
+        last = clamp(at(tensors["length_info"], 0, b), 0, self.slots)
+        return first, keep(tirx.max((pages - 1) * self.slots + last - self._gap(b), 0))
 
     def row_of(self, sequence: Sequence, j: Index) -> Expr:
-        return self._slot(sequence, j) % self._slots
+        return self._slot(sequence, j) % self.slots
 
 
 def key_source(tensors: Mapping[str, Buffer]) -> KeySource:
-    if "length_info" in tensors:
-        return SlidingPages(tensors)
-    if "pages" in tensors:
-        return (CachePages if "table_offsets" in tensors else PagedKeys)(tensors)
-    return (PackedKeys if "kv_offsets" in tensors else DenseKeys)(tensors)
+    if "pages" not in tensors:
+        return (PackedKeys if "kv_offsets" in tensors else DenseKeys)(tensors)
+    if len(tensors["pages"].shape) == 3:
+        return (LatentCachePages if "table_offsets" in tensors else LatentPages)(tensors)
+    if "table_offsets" in tensors:
+        return (SlidingPages if "length_info" in tensors else CachePages)(tensors)
+    return (Fp8Pages if "k_scale" in tensors else PagedKeys)(tensors)

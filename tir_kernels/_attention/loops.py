@@ -7,7 +7,7 @@ from tvm.tirx import Expr, Stmt
 
 from tirsched.tir_kernels._attention.keys import Row, Sequence
 from tirsched.tir_kernels._attention.meaning import Attention
-from tirsched.tir_kernels._indexing import at, f32
+from tirsched.tir_kernels._indexing import Keep, at, f32
 from tirsched.tir_kernels._loops import assign, clear, each, function, in_order, scratch, when
 
 LOWEST = -3.4028234663852886e38  # finite, so that a row without keys makes no inf - inf
@@ -17,15 +17,18 @@ def plain_attention(attention: Attention) -> tirx.PrimFunc:
     state, sums = scratch("state", 4), scratch("sums", attention.v_dim)
     score, largest, previous, total = (state[index] for index in range(4))
     dim, v_dim, zero = attention.dim, attention.v_dim, tirx.const(0, "float32")
+    keys = attention.keys
 
     def add_key(sequence: Sequence, i: Expr, head: Expr, j: Expr) -> Stmt:
-        key, value = (attention.keys.row(t, sequence, j, head // attention.group) for t in "kv")
+        key, value = (keys.row(t, sequence, j, head // attention.group) for t in "kv")
         pair = sequence, head, i, j
         weight, kept = tirx.exp(score - largest), tirx.exp(previous - largest)
 
         def add_term(d: Expr) -> Stmt:
-            query = attention.of_query("q", sequence, i, head, d)
-            return assign(score, score + f32(query) * f32(key(d)))
+            return assign(score, score + attention.term(pair, key, d))
+
+        def add_value(d: Expr) -> Stmt:
+            return assign(sums[d], sums[d] * kept + weight * keys.value(value(d)))
 
         steps = in_order(
             assign(score, zero),
@@ -34,7 +37,7 @@ def plain_attention(attention: Attention) -> tirx.PrimFunc:
             assign(previous, largest),
             assign(largest, tirx.max(largest, score)),
             assign(total, total * kept + weight),
-            each("d", v_dim, lambda d: assign(sums[d], sums[d] * kept + weight * f32(value(d)))),
+            each("d", v_dim, add_value),
         )
         conditions = attention.conditions(pair)
         return when(tirx.all(*conditions), steps) if conditions else steps
@@ -45,7 +48,7 @@ def plain_attention(attention: Attention) -> tirx.PrimFunc:
         def store(d: Expr) -> Stmt:
             mean = sums[d] * tirx.Select(total > 0, 1 / total, zero)
             out = attention.of_query("out", sequence, i, head, d)
-            return assign(out, mean.astype(attention.dtype))
+            return assign(out, attention.result(mean, head).astype(attention.dtype))
 
         lowest = tirx.const(LOWEST, "float32")
         # A sink is a first key, whose value is zero.
@@ -62,9 +65,9 @@ def plain_attention(attention: Attention) -> tirx.PrimFunc:
             steps.append(assign(lse, attention.stored_lse(largest + tirx.log(total))))
         return in_order(*steps)
 
-    def copy(target: Row, source: Row) -> Stmt:
+    def copy(target: Row, source: Row, stored: Keep) -> Stmt:
         size = int(source(0).source.shape[-1])
-        return each("d", size, lambda d: assign(target(d), source(d)))
+        return each("d", size, lambda d: assign(target(d), stored(source(d))))
 
     def append(sequence: Sequence, i: Expr, head: Expr) -> Stmt:
         return attention.append(sequence, i, head, copy)

@@ -1,13 +1,15 @@
 """What attention's options mean: which keys a query sees, and with what scores."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from tvm import ir, tirx
 from tvm.tirx import Expr
 
 from tirsched.tir_kernels._attention.expressions import INDICES, from_text
-from tirsched.tir_kernels._attention.keys import Sequence
+from tirsched.tir_kernels._attention.keys import Row, Sequence
 from tirsched.tir_kernels._attention.operands import Operands
 from tirsched.tir_kernels._indexing import Index, at, f32, i32, i64
 from tirsched.tir_kernels._options import Arguments
@@ -43,14 +45,16 @@ class Attention(Operands):
 
     @staticmethod
     def of(declared: Declared) -> "Attention":
-        given = declared.arguments
+        given: dict[str, Any] = defaultdict(
+            lambda: None, declared.arguments
+        )  # not every kernel has each option
         return Attention(
             declared.tensors,
             split=int(given["split"] or 0),
             zeroed=given["packed"] == "zeros",
             causal=bool(given["causal"]),
             alignment=given["causal"] if given["causal"] in POSITIONS else "bottom_right",
-            scale=float(given["scale"] or given["dim"] ** -0.5),
+            scale=float(given["scale"] or int(declared.tensors["q"].shape[-1]) ** -0.5),
             window=int(given["window"] or 0),
             softcap=float(given["softcap"] or 0),
             axes=broadcast_axes(given),
@@ -75,9 +79,19 @@ class Attention(Operands):
         ahead = 1 if self.causal else self.window
         return first, tirx.min(position + ahead, sequence.keys) if ahead else sequence.keys
 
+    def term(self, pair: "Pair", key: Row, d: Expr) -> Expr:
+        """Of the product of a query and a key."""
+        sequence, head, i, _ = pair
+        return f32(self.of_query("q", sequence, i, head, d)) * self.keys.value(key(d))
+
+    def result(self, mean: Expr, head: Expr) -> Expr:
+        scale = self.keys.scale("v", head // self.group)
+        return mean if scale is None else mean * scale
+
     def score(self, product: Expr, pair: "Pair", guarded: bool = True) -> Expr:
         """What enters the softmax. Unless `guarded`, the caller keeps the loads within bounds."""
-        score = product * self.scale
+        own = self.keys.scale("k", pair[1] // self.group)
+        score = product * (self.scale if own is None else own * self.scale)
         if self.softcap:
             score = self.softcap * tirx.tanh(score / self.softcap)
         if "bias" in self:

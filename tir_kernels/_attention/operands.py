@@ -5,9 +5,9 @@ The plain loops and the schedules both index through this. Positions are int32.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TypeAlias, TypeVar
 
 from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr
@@ -15,6 +15,8 @@ from tvm.tirx import Buffer, Expr
 from tirsched.tir_kernels._attention.keys import KeySource, Row, Sequence, key_source
 from tirsched.tir_kernels._indexing import Index, Keep, at, span
 from tirsched.tir_kernels._loops import when
+
+_Own = TypeVar("_Own", bound="Operands")
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,9 @@ class Operands:
     @cached_property
     def keys(self) -> KeySource:
         return key_source(self.tensors)
+
+    def with_tensors(self: _Own, **tensors: Buffer) -> _Own:
+        return replace(self, tensors=self.tensors | tensors)
 
     def __getitem__(self, name: str) -> Buffer:
         return self.tensors[name]
@@ -115,7 +120,8 @@ class Operands:
             [
                 copy(
                     self.keys.row(name, sequence, j, head),
-                    lambda d, name=name: self.of_query(f"new_{name}", sequence, i, head, d),  # type: ignore[misc]
+                    partial(self.of_query, f"new_{name}", sequence, i, head),
+                    partial(self.keys.stored, name, head),
                 )
                 for name in "kv"
             ]
@@ -123,4 +129,4 @@ class Operands:
         return when(j >= 0, self.keys.if_writable(sequence, j, statement))
 
 
-Copy: TypeAlias = Callable[[Row, Row], tirx.Stmt]  # target, source
+Copy: TypeAlias = Callable[[Row, Row, Keep], tirx.Stmt]  # target, source, and a conversion

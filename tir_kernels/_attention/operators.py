@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tirsched.tir_kernels._attention.latent import DIMS, LATENT_ATTENTION
 from tirsched.tir_kernels._attention.meaning import POSITIONS
 from tirsched.tir_kernels._attention.spec import ATTENTION, PAGED_ATTENTION
 from tirsched.tir_kernels._operator import (
@@ -16,6 +17,7 @@ from tirsched.tir_kernels._operator import (
     shape_of,
 )
 from tirsched.tir_kernels._options import HALF_DTYPES, one_of
+from tirsched.tir_kernels._products.quantize import FP8
 from tirsched.tir_kernels._spec import Spec
 
 _SIZED_BY_PAGES = ("q", "pages", "table", "mask", "bias")
@@ -77,6 +79,8 @@ def paged_attention_operator(
     split: int | None = None,
     lse: bool = False,
     sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
     score_mod: Function = None,
     mask_mod: Function = None,
     aux: Tensors = None,
@@ -105,6 +109,8 @@ def paged_attention_append_operator(
     split: int | None = None,
     lse: bool = False,
     sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
     score_mod: Function = None,
     mask_mod: Function = None,
     aux: Tensors = None,
@@ -113,11 +119,41 @@ def paged_attention_append_operator(
     return _paged(dict(locals()))
 
 
+@operator(LATENT_ATTENTION, sized_by=("q", "pages", "table"))
+def latent_attention_operator(
+    q: Tensor,
+    pages: Tensor,
+    table: Tensor,
+    lengths: Tensor,
+    *,
+    q_offsets: Tensor | None = None,
+    dim: int | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    lse: bool = False,
+) -> Request:
+    """`q[B,Sq,H,D+R]` over `lengths[B]` keys of `pages[P,page,D+R]`, whose first `D` are values.
+
+    By default `dim`, which is `D`, is the largest power of two below the width.
+    """
+    given, packed = dict(locals()), q_offsets is not None
+    _, page, width = shape_of("pages", pages, 3)
+    dim = dim or max([DIMS[0], *(size for size in DIMS if size < width)])
+    settled = {"dim": dim, "rope_dim": width - dim, "packed": packed and "zeros"}
+    settled |= dict.fromkeys(LATENT_ATTENTION.lengths if packed else ())
+    kv_len = shape_of("table", table, 2)[1] * page
+    return request(LATENT_ATTENTION, given, {"kv_len": kv_len}, **settled)
+
+
 def _paged(given: dict[str, Any]) -> Request:
     _, _, kv_heads, page, _ = shape_of("pages", given["pages"], 5)
     kv_len = shape_of("table", given["table"], 2)[1] * page
-    append = "new_k" in given
-    return _request(PAGED_ATTENTION, given, kv_len, kv_heads=kv_heads, page=page, append=append)
+    cache_dtype = FP8 if given["pages"].dtype == FP8 else None
+    for name in ("k_scale", "v_scale"):
+        if (given[name] is None) != (cache_dtype is None):
+            raise ValueError(f"{name} must be given if, and only if, pages is {FP8}")
+    settled = {"append": "new_k" in given, "cache_dtype": cache_dtype}
+    return _request(PAGED_ATTENTION, given, kv_len, kv_heads=kv_heads, page=page, **settled)
 
 
 def _request(spec: Spec, given: dict[str, Any], kv_len: Any, **settled: Any) -> Request:

@@ -25,7 +25,9 @@ from tirsched.tir_kernels._options import (
     Positive,
     Size,
     TensorList,
+    multiple,
 )
+from tirsched.tir_kernels._products.quantize import FP8
 from tirsched.tir_kernels._spec import Spec
 from tirsched.tir_kernels._tensors import Declared, Parameter, token_axes
 
@@ -79,6 +81,10 @@ Sinks = Annotated[
         "adds a logit for each head to the softmax's total, in this type; `True` is float32",
         (False, True, *HALF_DTYPES),
     ),
+]
+CacheType = Annotated[
+    str | None,
+    Choice("the pages' type, if not `dtype`; it adds `k_scale` and `v_scale`", (None, FP8)),
 ]
 ScoreMod = Annotated[Any, Mod("`(score, b, h, i, j, *aux)` to the new score, after the bias")]
 MaskMod = Annotated[Any, Mod("`(b, h, i, j, *aux)` to whether query `i` sees key `j`")]
@@ -143,11 +149,12 @@ def paged_attention(
     score_mod: ScoreMod = None,
     mask_mod: MaskMod = None,
     aux: Aux = (),
+    cache_dtype: CacheType = None,
 ) -> tirx.PrimFunc:
     """`(q, pages[P,2,Hk,page,D], table[B,kv_len/page], lengths[B], ..., workspace, out, lse?)`.
 
     `page=None` takes a contiguous cache `k[B,kv_len,Hk,D], v` in place of pages and table. The
-    dots stand for `q_offsets?, new_k?, new_v?, mask?, bias?, sinks?, aux...`.
+    dots stand for `k_scale?, v_scale?, q_offsets?, new_k?, new_v?, mask?, bias?, sinks?, aux...`.
     """
     return PAGED_ATTENTION.make(**_traced(locals()))
 
@@ -174,13 +181,15 @@ def _parameters(arguments: Arguments) -> Iterator[Parameter]:
         pages = "ceil_div(kv_len,page)"
         if arguments["kv_len"] is None:
             pages, kv_len = "table_pages", "table_pages*page"
-        yield Parameter("pages", f"page_count 2 {kv_heads} page dim")
+        yield Parameter("pages", f"page_count 2 {kv_heads} page dim", "cache_dtype|dtype")
         yield Parameter("table", f"batch {pages}", "int32")
     else:
         keys = token_axes(arguments, "kv_len", packed and not cached)
         yield from (Parameter(name, f"{keys} {kv_heads} {dims[name]}") for name in "kv")
     if cached:
         yield Parameter("lengths", "batch", "int32")
+    if arguments.get("cache_dtype"):
+        yield from (Parameter(f"{name}_scale", kv_heads, "float32") for name in "kv")
     if packed:
         # TVM reads a symbolic size only from an axis of exactly that length.
         count = "batch+1" if cached or arguments["batch"] is not None else "offset_count"
@@ -209,23 +218,31 @@ def _check(arguments: Arguments) -> None:
             raise ValueError(f"{name} must be left out with packed, as it needs one q_len")
     if arguments.get("page") and arguments["v_dim"] not in (None, arguments["dim"]):
         raise ValueError("v_dim must be dim with pages, which hold keys and values of one size")
+    if arguments.get("cache_dtype") and not arguments["page"]:
+        raise ValueError("cache_dtype must be left out without pages")
+    if arguments.get("cache_dtype"):
+        multiple("with cache_dtype, dim", arguments["dim"], 16)
+    check_rows(arguments)
+
+
+def check_rows(arguments: Arguments) -> None:
     rows = math.prod(int(arguments[name] or 1) for name in ("batch", "q_len", "heads"))
     if rows > MAX_SIZE:
         raise ValueError(f"batch * q_len * heads must be at most {MAX_SIZE}, got {rows}")
 
 
-def _loops(declared: Declared) -> tirx.PrimFunc:
+def loops_of(declared: Declared) -> tirx.PrimFunc:
     return plain_attention(Attention.of(declared))
 
 
 ATTENTION = Spec(
     attention,
     _parameters,
-    _loops,
+    loops_of,
     _check,
     workspace=workspace_words,
     labelled=True,
-    unlabelled_defaults=("v_dim", "sinks", *_MODS),
+    unlabelled_defaults=("v_dim", "sinks", *_MODS, "cache_dtype"),
 )
 PAGED_ATTENTION = dataclasses.replace(
     ATTENTION,

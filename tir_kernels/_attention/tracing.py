@@ -5,7 +5,7 @@ and only a function that calls TVM's own goes through TensorIR.
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -103,6 +103,13 @@ class _Trace:
         )
         self.stand_ins[variable := tirx.Var("traced", str(value.ty.dtype))] = text
         return variable
+
+
+def text_of(expression: ir.Expr, names: Mapping[tirx.Var, str]) -> str:
+    """Raises `TypeError` for a variable without a name."""
+    trace = _Trace(())
+    trace.stand_ins = {variable: f'"{name}"' for variable, name in names.items()}
+    return trace.of(expression)
 
 
 class Traced(ObjectConvertible):

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from tirsched._measure.peers import attention, low_precision, products, scan
+from tirsched._measure.peers import attention, low_precision, paged, products, scan
 from tirsched._measure.peers.peer import Peer
-from tirsched._measure.references.attention import Attention
+from tirsched._measure.references.attention import Attention, LatentAttention
 from tirsched._measure.references.gemm import Gemm, GroupedGemm
 from tirsched._measure.references.gemv import Gemv, MoeGemv
 from tirsched._measure.references.low_precision import GemmFp8, GemmInt4
@@ -18,6 +18,7 @@ Peers = Callable[[Any, bool], dict[str, Peer]]  # of a subject, and whether it i
 SUBJECTS: dict[str, tuple[type[Subject], Peers]] = {
     "attention": (Attention, attention.peers),
     "paged_attention": (Attention, attention.peers),
+    "latent_attention": (LatentAttention, paged.of_latent),
     "ssd": (Ssd, scan.of_ssd),
     "chunk_scan": (ChunkScan, scan.of_chunk_scan),
     "ssd_step": (SsdStep, scan.of_step),

@@ -10,12 +10,21 @@ from tvm.tirx import Expr
 from tirsched.schedules.analysis.attention import places
 from tirsched.schedules.analysis.attention.description import Description, Variant
 from tirsched.schedules.analysis.attention.mask import Mask
-from tirsched.schedules.analysis.attention.places import BATCH, HEAD, KEY, PRODUCT, QUERY, Ranges
+from tirsched.schedules.analysis.attention.places import (
+    BATCH,
+    HEAD,
+    KEY,
+    MEAN,
+    PRODUCT,
+    QUERY,
+    Ranges,
+)
 from tirsched.schedules.analysis.attention.score import read_score
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.declined import Declined, require
 from tirsched.schedules.core.labels import Label, claimed_label, is_made_by, verified_label
 from tirsched.tir_kernels._attention.cache import CACHE_ATTENTION, cache_meaning
+from tirsched.tir_kernels._attention.latent import LATENT_ATTENTION
 from tirsched.tir_kernels._attention.meaning import POSITIONS, Attention
 from tirsched.tir_kernels._attention.spec import ATTENTION, PAGED_ATTENTION
 from tirsched.tir_kernels._indexing import at, f32
@@ -30,6 +39,10 @@ def match_loops(func: tirx.PrimFunc) -> Description | None:
         options = {"causal": True, "packed": meaning.packed, "lse": True}
         like = PAGED_ATTENTION if meaning.keys.page else ATTENTION
         return _described(meaning, Label(like.name, label.arguments | lengths | options))
+    if label := verified_label(func, LATENT_ATTENTION):
+        return _described(
+            Attention.of(LATENT_ATTENTION.declared(label.arguments, func.params)), label
+        )
     claimed, statement = claimed_label(func, ATTENTION, PAGED_ATTENTION), _score_statement(func)
     for kernel, given in itertools.chain([claimed] if claimed else [], _guesses(func, statement)):
         spec = KERNELS[kernel]
@@ -64,6 +77,7 @@ def _described(attention: Attention, label: Label, edited: Expr | None = None) -
         read_score(score, ranges, ex.scalars([attention.scale])),
         mask.narrowed(attention.conditions(pair, guarded=False), ranges, not attention.packed),
         sink=f32(at(attention["sinks"], HEAD)) if "sinks" in attention else None,
+        result=None if (result := attention.result(MEAN, HEAD)) is MEAN else result,
     )
     return Description(attention, variant, *label)
 

@@ -1,6 +1,5 @@
-"""Peers of attention. All read a contiguous cache, where ours may read shuffled pages."""
+"""Peers of attention. PyTorch's read a contiguous cache, where ours may read shuffled pages."""
 
-import importlib
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ from torch.nn.attention import flex_attention as flex
 from torch.nn.functional import scaled_dot_product_attention
 
 from tirsched._measure.checker import Call
+from tirsched._measure.peers import paged
 from tirsched._measure.peers.peer import Peer, prepared
 from tirsched._measure.references.attention import Attention
 
@@ -26,6 +26,8 @@ def peers(subject: Attention, ampere_form: bool) -> dict[str, Peer]:
     if given["sinks"]:  # PyTorch has no kernel with them; they cost nothing next to the keys
         without = Attention(given | {"sinks": False}, subject.device, subject.workspace)
         return {n: Peer(p.call, same_result=False) for n, p in peers(without, ampere_form).items()}
+    if given.get("cache_dtype"):
+        return paged.of_fp8(subject, hopper and not ampere_form)
     if by_tensor or given["window"] or given["softcap"] or (hides and shift):
         calls["flex"] = _flex(subject)
     else:
@@ -35,7 +37,8 @@ def peers(subject: Attention, ampere_form: bool) -> dict[str, Peer]:
             calls["cudnn"] = partial(_sdpa, subject, SDPBackend.CUDNN_ATTENTION, hides)
     found = {n: Peer(prepared(partial(_by_head, subject), call)) for n, call in calls.items()}
     if hopper and not ampere_form and not by_tensor and shift == kv_len - q_len:
-        found["fa3"] = _flash_attention_3(subject)
+        in_pages = given.get("page") and not given["append"]
+        found["fa3"] = (paged.flash_attention_3 if in_pages else _flash_attention_3)(subject)
     return found
 
 
@@ -63,27 +66,14 @@ def _sdpa(
 
 
 def _flash_attention_3(subject: Attention) -> Peer:
-    """vLLM's build, whose operator takes packed sequences, and every argument by position."""
     given = subject.arguments
-    q_len, kv_len, causal = given["q_len"], given["kv_len"], bool(given["causal"])
-    reach = (given["window"] or 0) - 1  # -1 is no limit
-    window = reach, 0 if causal and reach >= 0 else reach
-    steps = torch.arange(given["batch"] + 1, dtype=torch.int32, device=subject.device)
-    lengths = steps * q_len, steps * kv_len, None, None, None, q_len, kv_len
-    scores = subject.scale, causal, *window, float(given["softcap"] or 0)
-    splits = int(q_len > 1)  # 0 lets it choose
+    starts = paged.offsets(subject, given["kv_len"])
 
     def packed(*tensors: Tensor) -> Sequence[Tensor]:
-        importlib.import_module("vllm.vllm_flash_attn._vllm_fa3_C")
         by_head: Any = _by_head(subject, *tensors)[:3]
         return [tensor.transpose(1, 2).flatten(0, 1).contiguous() for tensor in by_head]
 
-    def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        rest = True, None, splits, None, 0, None, 1, 0, None
-        forward = torch.ops._vllm_fa3_C.fwd
-        return forward(q, k, v, *[None] * 4, *lengths, *[None] * 9, *scores, *rest)[0]
-
-    return Peer(prepared(packed, call))
+    return Peer(prepared(packed, partial(paged.fa3_forward(subject), kv_offsets=starts)))
 
 
 def _flex(subject: Attention) -> Call:

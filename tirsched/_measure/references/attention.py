@@ -60,6 +60,7 @@ class Attention(Subject):
         sizes = {"1": 1, "b": batch, "h": heads, "g": self.kv_heads, "q": q_len, "k": kv_len}
         optional = {
             "lengths": cached and [batch],
+            **{f"{n}_scale": given.get("cache_dtype") and [self.kv_heads] for n in "kv"},
             "q_offsets": given["packed"] and [batch + 1],
             "kv_offsets": given["packed"] and not cached and [batch + 1],
             **{
@@ -89,6 +90,10 @@ class Attention(Subject):
                 self.arguments["sinks"] if isinstance(self.arguments["sinks"], str) else "float32"
             )
             return (self.normal(*shape) + 2).to(getattr(torch, dtype))
+        if name.endswith("_scale"):
+            return (torch.rand(shape, generator=self.generator, device=self.device) + 1) / 24
+        if name == "pages" and self.arguments.get("cache_dtype"):
+            return self.normal(*shape, scale=16).to(torch.float8_e4m3fn)
         if name == "lengths":
             return torch.full(shape, self.arguments["kv_len"], **whole)
         if name.endswith("_offsets"):
@@ -137,19 +142,36 @@ class Attention(Subject):
         for b in range(self.arguments["batch"]):
             if "pages" in tensors:
                 ids = tensors["table"][b].clamp(0, len(tensors["pages"]) - 1)
-                cache = [*tensors["pages"][ids].permute(1, 0, 3, 2, 4).flatten(1, 2)]
+                cache = self._from_pages(tensors["pages"], ids)
             else:
                 cache = [tensors[name][place("kv_offsets", b)] for name in "kv"]
             length = max(int(tensors["lengths"][b]), 0) if "lengths" in tensors else None
             k, v = (part[:length] for part in cache)
             if "new_k" in tensors:
                 new = [tensors[f"new_{name}"][place("q_offsets", b)] for name in "kv"]
+                if "k_scale" in tensors:
+                    new = [
+                        _rounded(x, tensors[f"{n}_scale"]) for n, x in zip("kv", new, strict=True)
+                    ]
                 kept, skipped = max(len(k) - len(new[0]), 0), max(len(new[0]) - len(k), 0)
                 k, v = (
                     torch.cat([old[:kept], fresh[skipped:]])
                     for old, fresh in zip((k, v), new, strict=True)
                 )
+            if "k_scale" in tensors:
+                k, v = (
+                    x * tensors[f"{n}_scale"].double()[:, None] for n, x in (("k", k), ("v", v))
+                )
             yield b, place("q_offsets", b), k, v
+
+    def _from_pages(self, pages: Tensor, ids: Tensor) -> list[Tensor]:
+        """Keys and values, as [token, head, column]."""
+        own = (
+            pages[ids]
+            if pages.itemsize > 1
+            else pages.view(torch.uint8)[ids].view(pages.dtype).half()
+        )
+        return [*own.permute(1, 0, 3, 2, 4).flatten(1, 2)]
 
     def _adjusted(
         self, scores: Tensor, tensors: dict[str, Tensor], b: int, rows: slice, queries: int
@@ -178,4 +200,28 @@ class Attention(Subject):
         return scores.masked_fill_(hidden, -torch.inf)
 
     def bytes_read(self, inputs: Sequence[Tensor]) -> int:
-        return super().bytes_read(inputs[:-1])
+        given = self.arguments
+        seen = min((given["window"] or math.inf) + given["q_len"] - 1, given["kv_len"])
+        return int(super().bytes_read(inputs[:-1]) * seen / given["kv_len"])
+
+
+def _rounded(new: Tensor, scales: Tensor) -> Tensor:
+    """As an e4m3 cache holds it."""
+    return (new.float() / scales[:, None]).clamp(-448, 448).to(torch.float8_e4m3fn).half()
+
+
+class LatentAttention(Attention):
+    """Attention with one key head, whose first columns are its value."""
+
+    def __init__(self, arguments: dict[str, Any], device: str, workspace: int = 0) -> None:
+        sizes = {"dim": arguments["dim"] + arguments["rope_dim"], "v_dim": arguments["dim"]}
+        absent = dict.fromkeys(("mask", "bias", "sinks", "window", "softcap"))
+        super().__init__(arguments | sizes | absent | {"kv_heads": 1}, device, workspace)
+
+    def _shapes(self) -> dict[str, list[int]]:
+        count, _, _, *page = (shapes := super()._shapes())["pages"]
+        return shapes | {"pages": [count, *page]}
+
+    def _from_pages(self, pages: Tensor, ids: Tensor) -> list[Tensor]:
+        keys = pages[ids].flatten(0, 1)[:, None]
+        return [keys, keys[..., : self.v_dim]]
