@@ -31,6 +31,7 @@ def registers(problem: Problem, config: Config) -> int:
         lookups = problem.mask or bool(problem.bias) or problem.packed or problem.page > 0
         lookups |= problem.extra.besides > 0
         rows, spare = config.rows // config.warp_rows, ATTENTION.mma_spare_registers[lookups]
+        spare += ATTENTION.fp8_registers * (problem.item_bytes == 1)
     extra, lines = problem.extra, rows // 8  # a thread has a part of one row in eight
     words += extra.per_score * config.keys // getattr(config, "warp_keys", 1)
     wanted = rows * words // WARP + lines * extra.per_line + spare + extra.besides

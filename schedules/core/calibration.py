@@ -146,6 +146,7 @@ class Attention:
     # Registers for addresses and counters, without and with masks, biases or lookups:
     wgmma_spare_registers: tuple[int, int] = 26, 32
     mma_spare_registers: tuple[int, int] = 56, 80
+    fp8_registers: int = 16  # more, for keys and values on their way to 16 bits
     # More, for the temporaries of a score's, a mask's or an epilogue's expression:
     free_nodes: int = 24  # one of this size needs none
     nodes_per_register: int = 4
