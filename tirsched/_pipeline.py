@@ -17,6 +17,7 @@ from tirsched._relax.cache import replace_cache_attention
 from tirsched._relax.passes import rewrite_kernels
 from tirsched._relax.precision import legalize_in_float32, widen_running_sums
 from tirsched._relax.stock_attention import buildable
+from tirsched._relax.triton import replace_triton_products
 from tirsched._toolchain import use_pip_cuda
 from tirsched.schedules._families import rules_with, tf32_rules
 from tirsched.schedules._space import lower
@@ -89,7 +90,7 @@ def apply_rules(
     """
     resolved, rules, first = Target(target), rules_with(lookup_in(logs)), tf32_rules(tf32)
     _require_backend(resolved)
-    passes = [replace_cache_attention()]
+    passes = [replace_cache_attention(), replace_triton_products(resolved)]
     if resolved.kind.name == "cuda":
         passes += [*_before_rules(resolved, first), _sparing_reshapes(_scheduling(rules))]
     return _under(resolved, passes, "tirsched.apply_rules")

@@ -144,7 +144,7 @@ class Kernel:
             SharedTile.at(self.arena + q.size, config.keys, self._items(n))
             for n in (width, v_width)
         ]
-        products = (Fp8Products if fp8 else Products)(cta.gpu, dtype, scores, q, *slots)
+        products = (Fp8Products if fp8 else Products)(dtype, scores, q, *slots)
 
         cp_async.Pieces(q, cta.thread, cta.threads).gather(
             partial(self.scheduler.query_row, self.tile), _ragged(self.attention.dim, width)

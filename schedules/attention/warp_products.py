@@ -5,7 +5,6 @@ from dataclasses import replace
 from tvm.tirx import Expr
 
 from tirsched.schedules.core import code
-from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.tiles import halves, memory, mma, shuffles
 from tirsched.schedules.tiles.fragment import BAND, Fragment
 from tirsched.schedules.tiles.shared import SharedTile
@@ -15,9 +14,9 @@ class Products:
     """For the rows and the keys of `scores`. An `offset` leads from the first slot to another."""
 
     def __init__(
-        self, gpu: Gpu, dtype: str, scores: Fragment, q: SharedTile, k: SharedTile, v: SharedTile
+        self, dtype: str, scores: Fragment, q: SharedTile, k: SharedTile, v: SharedTile
     ) -> None:
-        self.gpu, self.dtype, self.scores, self.q = gpu, dtype, scores, q
+        self.dtype, self.scores, self.q = dtype, scores, q
         lane, key, rows = scores.lane, scores.first_column, len(scores.bands) * BAND
         self.queries = mma.SliceReader(q, "a", lane, scores.first_row, rows)
         self.k = mma.SliceReader(k, "b", lane, key, scores.columns)
@@ -75,7 +74,7 @@ class Fp8Products(Products):
         ]
 
     def _pair(self, word: Expr, low: int, high: int) -> Expr:
-        return halves.from_e4m3(self.dtype, word, low, high, self.gpu.arch)
+        return halves.from_e4m3(self.dtype, word, low, high)
 
     def in_order(self, sums: Fragment) -> Fragment:
         lane, bands = sums.lane, [code.registers("sums", len(b), "float32") for b in sums.bands]

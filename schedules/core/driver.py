@@ -15,7 +15,7 @@ from tvm.tirx import Buffer, Expr
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 
-_KEPT_BYTES = 128 << 20  # by default the pool gives everything back at each synchronisation
+_KEPT_BYTES = 128 << 20  # beyond the largest request; by default the pool keeps nothing
 _RELEASE_THRESHOLD = 4  # that attribute's number
 _RANK = 5  # the most axes that a tensor map can have
 _UINT16, _FETCH_256_BYTES = 1, 3  # in the driver's enumerations
@@ -104,10 +104,11 @@ keep:
   %get = call ptr @find.cuMemPoolGetAttribute()
   call i32 %get(ptr %pool, i32 {_RELEASE_THRESHOLD}, ptr %place)
   %threshold = load i64, ptr %place
-  %low = icmp ult i64 %threshold, {_KEPT_BYTES}
+  %kept = add i64 %bytes, {_KEPT_BYTES}
+  %low = icmp ult i64 %threshold, %kept
   br i1 %low, label %raise, label %allocate
 raise:
-  store i64 {_KEPT_BYTES}, ptr %place
+  store i64 %kept, ptr %place
   %set = call ptr @find.cuMemPoolSetAttribute()
   call i32 %set(ptr %pool, i32 {_RELEASE_THRESHOLD}, ptr %place)
   br label %allocate

@@ -1,4 +1,4 @@
-"""Works out an integer expression for many values at once, to see what it computes."""
+"""Works out an expression for many values at once, to see what it computes."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -31,15 +31,21 @@ _BINARY: dict[type, Callable[[Any, Any], Any]] = {
 
 
 def evaluate(expr: Expr, values: Mapping[Var, np.ndarray]) -> np.ndarray | None:
-    """`None` if `expr` is more than integer arithmetic on `values`."""
+    """`None` if `expr` is more than plain arithmetic on `values`."""
     dtype = ex.dtype_of(expr)
-    if not dtype.startswith(("int", "uint", "bool")):
+    if not dtype.startswith(("int", "uint", "bool", "float32")):
         return None
-    if isinstance(expr, tirx.IntImm) or expr in values:
-        return np.atleast_1d(values[expr] if expr in values else int(expr)).astype(dtype)
+    if isinstance(expr, tirx.IntImm | tirx.FloatImm):
+        return np.atleast_1d(expr.value).astype(dtype)
+    if expr in values:
+        return np.atleast_1d(values[expr]).astype(dtype)
     function: Callable[..., Any]
     if isinstance(expr, tirx.Cast):
         function, operands = np.asarray, [expr.value]
+    elif ex.function_name(expr) == "reinterpret":
+        function, operands = operator.methodcaller("view", dtype), [*expr.args]
+    elif ex.function_name(expr) == "exp2":
+        function, operands = lambda x: np.exp2(x.astype("float64").clip(max=127)), [*expr.args]
     elif type(expr) in _BINARY:
         function, operands = _BINARY[type(expr)], [expr.a, expr.b]
     else:

@@ -1,5 +1,7 @@
 """The rule for matrix products. It gives a few rows to GEMV, and more to GEMM."""
 
+from collections.abc import Sequence
+
 from tvm import tirx
 
 from tirsched.schedules.analysis.product.description import Product
@@ -14,7 +16,9 @@ from tirsched.schedules.core.labels import is_made_by
 from tirsched.schedules.core.rule import TemplateRule
 from tirsched.schedules.products.gemm.case import GemmCase
 from tirsched.schedules.products.gemm.description import Gemm
+from tirsched.schedules.products.gemm.unpacking import UnpackingCase, is_worth_unpacking
 from tirsched.schedules.products.gemv.case import GemvCase
+from tirsched.schedules.products.gemv.problem import direct_weights
 from tirsched.tir_kernels._integers import ceil_div, power_of_two
 from tirsched.tir_kernels._products.gemv import MAX_ROWS
 from tirsched.tir_kernels._products.quantize import FP8
@@ -23,6 +27,8 @@ from tirsched.tir_kernels._spec import KERNELS
 # A symbolic row count gets a kernel for each of these bounds. The last has no limit.
 _GEMV_BOUNDS = (1, 4, MAX_ROWS)
 _GEMM_BOUNDS = (64, 128, 256, 512, 1024, 4096)
+# Weights that no GEMM reads stay with GEMV until its passes cost as much as unpacking them once.
+_STREAMED_BOUNDS, _MOST_STREAMED = (16, 96), 32
 _PACKED_BOUNDS = (16, 32)  # packed weights make the rows a tile's columns, which can be this few
 
 
@@ -44,34 +50,46 @@ class Products(TemplateRule):
         if gemm and not gemm.suits_gemv:
             return _by_gemm(gemm, gpu)
         require(not product.gate, "its two products' weights are not plain 16-bit matrices")
-        if rows is not None and rows <= MAX_ROWS:
-            return [Branch(product.given(True), GemvCase(product, power_of_two(rows), gpu))]
+        weights = direct_weights(product)
+        only_streams = weights is not None and not weights.format.gemm_kernel
+        bounds = (*_GEMV_BOUNDS, *_STREAMED_BOUNDS * only_streams)
+        if rows is not None and rows <= bounds[-1]:
+            return [Branch(product.given(True), _gemv_case(product, rows, gpu))]
         if gemm is None:
             if rows is not None:
                 raise Declined(obstacle)
-            *few, last = _by_gemv(product, gpu)  # the last takes any number, eight at a time
+            *few, last = _by_gemv(
+                product, bounds, gpu
+            )  # the last takes any number, eight at a time
             return [*few, last._replace(condition=product.given(True))]
         branches = _by_gemm(gemm, gpu)
         if gemm.suits_contraction_rule and not stored_choice(branches[0], self._lookup):
             raise Declined("its left operand is transposed")
-        return ([] if rows else _by_gemv(product, gpu)) + branches
+        many = [branch for branch in branches if rows or branch.case.m > bounds[-1]]
+        return ([] if rows else _by_gemv(product, bounds, gpu)) + many
 
 
-def _by_gemv(product: Product, gpu: Gpu) -> list[Branch]:
+def _by_gemv(product: Product, bounds: Sequence[int], gpu: Gpu) -> list[Branch]:
     rows = product.rows.size
-    return [Branch(product.given(rows <= m), GemvCase(product, m, gpu)) for m in _GEMV_BOUNDS]
+    return [Branch(product.given(rows <= m), _gemv_case(product, m, gpu)) for m in bounds]
+
+
+def _gemv_case(product: Product, rows: int, gpu: Gpu) -> GemvCase:
+    return GemvCase(product, min(power_of_two(rows), _MOST_STREAMED), gpu)
 
 
 def _by_gemm(gemm: Gemm, gpu: Gpu) -> list[Branch]:
-    rows, given = gemm.product.rows.size, gemm.output.given
+    def case(m: int, has_no_limit: bool = False) -> GemmCase:
+        plain = GemmCase(gemm, m, gpu, has_no_limit)
+        return UnpackingCase.of(plain) if m > _STREAMED_BOUNDS[-1] and unpacks else plain
+
+    rows, given, unpacks = gemm.product.rows.size, gemm.output.given, is_worth_unpacking(gemm)
     groups = 1 if gemm.counts is None else int(gemm.product.batch.size)
     if count := ex.static(rows):
-        return [Branch(given(True), GemmCase(gemm, ceil_div(count, groups), gpu))]
+        return [Branch(given(True), case(ceil_div(count, groups)))]
     bounds = (*_PACKED_BOUNDS, *_GEMM_BOUNDS) if gemm.weights.format.packed else _GEMM_BOUNDS
     return [
-        Branch(
-            given(m == bounds[-1] or rows <= m * groups), GemmCase(gemm, m, gpu, m == bounds[-1])
-        )
+        Branch(given(m == bounds[-1] or rows <= m * groups), case(m, m == bounds[-1]))
         for m in bounds
     ]
 

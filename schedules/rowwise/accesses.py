@@ -13,6 +13,7 @@ from tirsched.schedules.analysis.rowwise.description import Read, RowFunction, W
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.tiles import halves, memory
+from tirsched.tir_kernels._products.quantize import FP8
 
 _PLAIN = ir.TensorLoad, Var
 _DIVISIONS = tirx.FloorDiv, tirx.FloorMod
@@ -151,14 +152,25 @@ def _load_vector(first: ir.TensorLoad, wanted: Expr, count: int) -> list[Expr]:
     return words if wide else [halves.unpack(dtype, w, odd) for w in words for odd in (0, 1)]
 
 
-def store(write: Write, place: Place) -> None:
-    values = place.each(write.value)
-    with code.when(tirx.all(place.exists, place.at_start(write.guard))):
-        if len(values) == 1:
-            return code.assign(place.at_start(write.target), values[0])
-        if ex.dtype_of(write.value) == "float32":
+def store(write: Write, place: Place, column: Var) -> None:
+    wanted, target = (
+        tirx.all(place.exists, place.at_start(write.guard)),
+        place.at_start(write.target),
+    )
+    if not ex.used(write.target, [column]):  # a row has one, which its first thread stores
+        with code.when(tirx.all(wanted, place.at_start(column) < 1)):
+            return code.assign(target, place.at_start(write.value))
+    dtype, single = ex.dtype_of(write.value), len(place.columns) == 1
+    is_rounded = dtype == FP8 and not single
+    values = place.each(ex.cast("float32", write.value.value) if is_rounded else write.value)
+    with code.when(wanted):
+        if single:
+            return code.assign(target, values[0])
+        if is_rounded:
+            words = [halves.to_e4m3(values[at : at + 4]) for at in range(0, len(values), 4)]
+        elif dtype == "float32":
             words = [code.variable("result", value) for value in values]
         else:
             words = list(map(halves.join, values[::2], values[1::2]))
-        for start, piece in _pieces(place.at_start(write.target), words):
+        for start, piece in _pieces(target, words):
             memory.store_global(start, piece)

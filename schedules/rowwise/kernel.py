@@ -90,7 +90,7 @@ def emit(function: RowFunction, layout: Layout, gpu: Gpu) -> None:
             results[fold.result] = _across_row(fold, own, layout, cta)
         for places in passes(*map(list, function.writes)):
             for place, write in itertools.product(places, function.writes):
-                store(write, place)
+                store(write, place, function.column)
 
 
 def _bind_axes(function: RowFunction, layout: Layout, thread: Expr) -> None:

@@ -98,7 +98,7 @@ class Transpose:
                 function, [read for read in function.reads if read.value not in staged], places
             )
             for place, write in itertools.product(places, function.writes):
-                store(write, place)
+                store(write, place, function.column)
 
     def _place(self, row: Expr, column: Expr) -> Place:
         function = self.function

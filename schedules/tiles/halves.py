@@ -1,5 +1,7 @@
 """Arithmetic on pairs of 16-bit floats that share a 32-bit register."""
 
+import math
+
 import numpy as np
 from tvm import tirx
 from tvm.script import tirx as T
@@ -7,6 +9,8 @@ from tvm.tirx import Expr
 
 from tirsched.schedules.core import code
 from tirsched.schedules.core.expr import cast, dtype_of, rewrite, u32
+from tirsched.schedules.tiles import launch
+from tirsched.tir_kernels import _e4m3
 
 PTX_TYPE = {"float16": "f16", "bfloat16": "bf16"}
 NIBBLE_POWER = {"float16": 1024.0, "bfloat16": 128.0}  # where the mantissa's last bit is 1
@@ -84,27 +88,32 @@ def permute(a: Expr, b: Expr, selector: Expr | int) -> Expr:
     return code.computed("prmt.b32", "uint32", a, b, u32(selector))
 
 
-def nibble_pairs(dtype: str, word: Expr, zero: int) -> list[Expr]:
-    """`nibble - zero`, exactly, for the nibbles (0,4), (1,5), (2,6) and (3,7) of `word`.
+def raised_field(dtype: str, word: Expr, mask: int) -> Expr:
+    """Each half's bits in `mask`, placed in the mantissa of `NIBBLE_POWER`, and so added to it."""
+    power = constant(dtype, NIBBLE_POWER[dtype])
+    return code.computed("lop3.b32", "uint32", word, u32(mask * 0x10001), power, _AND_OR)
 
-    A nibble placed in the mantissa of a power of two is that power plus the nibble, so no
-    conversion is needed. float16's mantissa has room for two positions, which saves shifts.
+
+def field_pair(dtype: str, word: Expr, bits: int, number: int, zero: int) -> Expr:
+    """`field - zero`, exactly, for each half's field of that `number`.
+
+    That needs no conversion. A mantissa with room for several fields also saves shifts.
     """
-    power, positions = NIBBLE_POWER[dtype], 2 if dtype == "float16" else 1
-    pairs = []
-    for nibble in range(4):
-        position = nibble % positions
-        shifted, weight = word >> u32((nibble - position) * 4), 16.0**-position
-        mask = u32(0x000F000F << 4 * position)
-        raised = code.computed("lop3.b32", "uint32", shifted, mask, constant(dtype, power), _AND_OR)
-        offset = constant(dtype, -(power * weight + zero))
-        pairs.append(fma(dtype, raised, constant(dtype, weight), offset))
-    return pairs
+    power = NIBBLE_POWER[dtype]
+    position = number % (int(math.log2(power)) // bits)
+    shifted, weight = word >> u32((number - position) * bits), 2.0 ** (-bits * position)
+    raised = raised_field(dtype, shifted, 2**bits - 1 << bits * position)
+    return fma(dtype, raised, constant(dtype, weight), constant(dtype, -(power * weight + zero)))
 
 
-def from_e4m3(dtype: str, word: Expr, low: int, high: int, arch: int) -> Expr:
+def nibble_pairs(dtype: str, word: Expr, zero: int) -> list[Expr]:
+    """For the nibbles (0,4), (1,5), (2,6) and (3,7) of `word`."""
+    return [field_pair(dtype, word, 4, nibble, zero) for nibble in range(4)]
+
+
+def from_e4m3(dtype: str, word: Expr, low: int, high: int) -> Expr:
     """The pair for two of `word`'s bytes. Both 16-bit types hold every e4m3 exactly."""
-    if arch >= 89:
+    if launch.arch() >= 89:
         adjacent = high == low + 1 and low % 2 == 0
         two = word >> u32(8 * low) if adjacent else permute(word, word, low | high << 4)
         pair = code.computed("cvt.rn.f16x2.e4m3x2", "uint32", cast("uint16", two))
@@ -118,3 +127,13 @@ def from_e4m3(dtype: str, word: Expr, low: int, high: int, arch: int) -> Expr:
         return pair
     wide = [code.variable("wide", cast("float32", unpack("float16", pair, h))) for h in (0, 1)]
     return permute(tirx.reinterpret("uint32", wide[0]), tirx.reinterpret("uint32", wide[1]), 0x7632)
+
+
+def to_e4m3(values: list[Expr]) -> Expr:
+    """Four float32 values in a word. What is too large becomes the largest, as in CUDA's cast."""
+    if launch.arch() < 89:
+        parts = [u32(_e4m3.encoded(code.kept(v))) << u32(8 * at) for at, v in enumerate(values)]
+        return code.variable("bytes", parts[0] | parts[1] | parts[2] | parts[3])
+    name = "cvt.rn.satfinite.e4m3x2.f32"
+    low, high = (u32(code.computed(name, "uint16", *values[at : at + 2][::-1])) for at in (0, 2))
+    return code.variable("bytes", low | high << u32(16))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from tvm import ir, tirx
@@ -19,6 +20,7 @@ _RELEASE_SHARED = """__device__ __forceinline__ void release_shared() {
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
 }
 """
+_arch: ContextVar[int] = ContextVar("arch")
 
 
 @dataclass
@@ -72,6 +74,11 @@ class Cta:
         code.ptx("barrier.cluster.wait")
 
 
+def arch() -> int:
+    """Of the kernel that is being emitted."""
+    return _arch.get()
+
+
 def sync_warp() -> None:
     code.ptx("bar.warp.sync", ALL_LANES)
 
@@ -109,6 +116,7 @@ def kernel(
     host: list[Stmt] = []
     shared = max(shared, 16)
     with code.recording() as device, ExitStack() as scopes:
+        scopes.callback(_arch.reset, _arch.set(gpu.arch))
         if cluster > 1:
             _launch_axis(scopes, "clusterCtaIdx.x", cluster)
         index = _launch_axis(scopes, "blockIdx.x", ctas)

@@ -142,6 +142,9 @@ class Instruction:
         self.put_pairs(0, self.pairs(1) * self.pairs(2) + self.pairs(3))
 
     def cvt(self):
+        if "satfinite" in self.words:
+            pairs = np.stack([self.get(2), self.get(1)], axis=1).clip(-448, 448)
+            return self.put(0, pairs.astype("float8_e4m3fn").view(np.uint16)[:, 0])
         if "e4m3x2" in self.words:
             return self.put_pairs(0, self.get(1).copy().view("float8_e4m3fn").reshape(32, 2))
         if "sat" in self.words:

@@ -8,6 +8,7 @@ from tvm import te, tirx
 from tirsched.tir_kernels._indexing import f32
 from tirsched.tir_kernels._operator import Request, Tensor, operator, request, shape_of
 from tirsched.tir_kernels._options import Arguments, Choice, Half, Length, Size, one_of
+from tirsched.tir_kernels._products import weights
 from tirsched.tir_kernels._products.common import (
     GROUP_MEANING,
     Columns,
@@ -19,7 +20,7 @@ from tirsched.tir_kernels._products.common import (
     weight,
     weight_axes,
 )
-from tirsched.tir_kernels._products.quantize import Q4_GROUPS, Q4_ZERO
+from tirsched.tir_kernels._products.quantize import Q4_GROUPS
 from tirsched.tir_kernels._spec import Spec
 from tirsched.tir_kernels._tensors import Declared, Parameter
 
@@ -83,8 +84,7 @@ def moe_gemv_q4(
 
 def _weights(arguments: Arguments, leading: str = "") -> Iterator[Parameter]:
     if "group" in arguments:
-        yield Parameter("words", f"{leading} n k//8", "uint32")
-        yield Parameter("scales", f"{leading} n k//group")
+        yield from weights.parameters("q4", ("words", "scales"), leading, "n", "k")
     else:
         yield Parameter("w", f"{leading} {weight_axes(arguments)}")
 
@@ -93,10 +93,8 @@ def _weight(declared: Declared, inputs: dict[str, te.Tensor], *index: tirx.Expr)
     """At `(*leading, n, k)`."""
     if "w" in inputs:
         return weight(declared, inputs["w"], *index)
-    (*row, k), dtype, group = index, declared.arguments["dtype"], declared.extent("group")
-    shifted = inputs["words"](*row, k // 8) >> (k % 8 * 4).astype("uint32")
-    level = (shifted & tirx.const(15, "uint32")).astype(dtype)
-    return (level - tirx.const(Q4_ZERO, dtype)) * inputs["scales"](*row, k // group)
+    dtype, group = declared.arguments["dtype"], declared.extent("group")
+    return weights.value("q4", inputs["words"], inputs["scales"], dtype, group, *index)
 
 
 def _parameters(arguments: Arguments) -> list[Parameter]:

@@ -12,6 +12,8 @@ INT4_GROUPS = (32, 64, 128, 256)
 FP8 = "float8_e4m3fn"
 FP8_BLOCK = 128
 _FP8_MAX = 448
+MX_GROUP, MX_BIAS = 32, 127
+E2M1 = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))  # by code
 
 
 def quantize_q4(
@@ -89,6 +91,21 @@ def quantize_int4(
     pairs = levels.reshape(*array.shape[:-1], -1, 2)
     by_group = (np.ascontiguousarray(term[..., 0].swapaxes(-1, -2)) for term in (scale, zero))
     return pairs[..., 0] & 15 | pairs[..., 1] << 4, next(by_group), next(by_group)
+
+
+def quantize_mxfp4(weights: npt.ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """`weights[..., n, k]` to `(w[..., n, k/2], scales[..., n, k/32])`, both uint8.
+
+    A group's scale is the least power of two with which none of it exceeds e2m1's 6.
+    """
+    array = _finite_matrix("weights", weights)
+    multiple("k", array.shape[-1], MX_GROUP)
+    groups = array.reshape(*array.shape[:-1], -1, MX_GROUP)
+    fraction, exponent = np.frexp(np.abs(groups).max(-1, keepdims=True) / max(E2M1))
+    exponent = np.maximum(exponent - (fraction == 0.5), 1 - MX_BIAS)
+    codes = np.ldexp(groups, -exponent).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
+    pairs = codes.reshape(*array.shape[:-1], -1, 2)
+    return pairs[..., 0] | pairs[..., 1] << 4, (exponent[..., 0] + MX_BIAS).astype(np.uint8)
 
 
 def _finite_matrix(name: str, values: npt.ArrayLike) -> np.ndarray:

@@ -1,7 +1,9 @@
 """PrimFunc to `RowFunction`, from its stages or from its one nest of loops."""
 
 import itertools
+import math
 
+import tvm
 from tvm import ir, s_tir, tirx
 from tvm.tirx import Buffer, Expr, Stmt, Var
 
@@ -30,6 +32,10 @@ def _split(axes: dict[Var, Expr]) -> tuple[dict[Var, Expr], Var, Expr]:
     return {axis: axes[axis] for axis in rows}, column, axes[column]
 
 
+def _elements(stage: Stage) -> int:
+    return math.prod(ex.static(size) or 2 for size in stage.buffer.shape)
+
+
 class _Stages:
     """Element-wise stages, and reductions along the output's last axis."""
 
@@ -38,21 +44,45 @@ class _Stages:
         require(outputs, "it has no output")
         require(not any(stage.reduce for stage in outputs), "its output is a reduction")
         require(not any(stage.private_to for stage in stages), "a buffer is private to a block")
-        last = outputs[-1]
+        last = max(reversed(outputs), key=_elements)
         axes = {axis: last.spatial[axis] for axis in last.index if isinstance(axis, Var)}
         moving = {axis: extent for axis, extent in axes.items() if ex.static(extent) != 1}
         self.rows, self.column, self.width = _split(moving or axes)
         index = [at if at in (moving or axes) else ex.i64(0) for at in last.index]
         self.values, self.reductions = inlined(stages), {s.buffer: s for s in stages if s.reduce}
         self.folds: list[tuple[ir.TensorLoad, Fold]] = []
+        self.ranges = tvm.sym.Analyzer()
+        if size := self._group():  # each group of columns is a row of its own
+            self.rows[group := index_var("group")] = ex.simplify(self.width // size)
+            self.ranges.bind(self.column, ir.Range.from_min_extent(ex.i64(0), ex.i64(size)))
+            index, self.width = (
+                ex.substitute(index, {self.column: group * size + self.column}),
+                ex.i64(size),
+            )
         writes = []
         for stage in outputs:
-            require(ex.same(stage.buffer.shape, last.buffer.shape), "its outputs differ in shape")
-            places = dict.fromkeys(stage.spatial, ex.i64(0)) | stage.at(index)
+            own = index if ex.same(stage.buffer.shape, last.buffer.shape) else self._of_rows(stage)
+            places = dict.fromkeys(stage.spatial, ex.i64(0)) | stage.at(own)
             value = self._resolved(ex.substitute(self.values[stage.buffer], places))
-            writes.append(Write(_TRUE, tirx.BufferLoad(stage.buffer, index), value))
+            writes.append(Write(_TRUE, tirx.BufferLoad(stage.buffer, own), value))
         folds = [fold for _, fold in self.folds]
         self.function = RowFunction(func, self.rows, self.column, self.width, folds, writes)
+
+    def _group(self) -> int:
+        """The columns that each reduction spans, if those are a whole part of a row."""
+        sizes = {ex.static(math.prod(stage.reduce.values())) for stage in self.reductions.values()}
+        size, width = (sizes.pop() if len(sizes) == 1 else None), ex.static(self.width)
+        return size if size and width and size < width and width % size == 0 else 0
+
+    def _of_rows(self, stage: Stage) -> list[Expr]:
+        """The index of an output with one value for each row, such as a scale."""
+        sizes = [size for size in stage.buffer.shape if ex.static(size) != 1]
+        in_order = len(sizes) == len(self.rows) and all(
+            map(ex.are_equal, sizes, self.rows.values())
+        )
+        require(in_order and self.reductions, "its outputs differ in shape")
+        rows = iter(self.rows)
+        return [ex.i64(0) if ex.static(size) == 1 else next(rows) for size in stage.buffer.shape]
 
     def _resolved(self, value: Expr) -> Expr:
         folded = {load: self._folded(load) for load in ex.loads(value)}
@@ -62,7 +92,7 @@ class _Stages:
         stage = self.reductions.get(load.source)
         if stage is None:
             return load
-        index = [ex.simplify(ex.widened(at)) for at in load.indices]
+        index = [self.ranges.simplify(ex.widened(at)) for at in load.indices]
         for at, size in zip(index, stage.buffer.shape, strict=True):
             own = ex.static(at) == 0 or (at in self.rows and ex.are_equal(self.rows[at], size))
             require(own, "a reduction is not along each row")

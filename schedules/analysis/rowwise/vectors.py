@@ -1,6 +1,7 @@
 """Takes a row function's loads out of its expressions, so that each can be one wide access."""
 
 import dataclasses
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -13,6 +14,7 @@ from tirsched.schedules.analysis.stages import FLOATS, require_plain_elements
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.blocks import index_var
 from tirsched.schedules.core.declined import Declined, require
+from tirsched.tir_kernels._products.quantize import FP8
 
 _TRUE = tirx.const(True, "bool")
 _LIFTED = (ir.TensorLoad, ir.Call, tirx.Select)
@@ -67,15 +69,17 @@ class _Reader:
         self.column, self.vector, self.reads = function.column, function.vector, list[Read]()
         # Neither is known when the loads start, nor the same throughout a vector.
         self.late = [fold.result for fold in function.folds]
-        self.analyzer = tvm.sym.Analyzer()
+        self.has_folds, self.analyzer = bool(function.folds), tvm.sym.Analyzer()
         for axis, extent in (function.rows | {self.column: ex.i64(function.width)}).items():
             self.analyzer.bind(axis, ir.Range.from_min_extent(ex.i64(0), extent))
 
     def lift_write(self, write: Write) -> Write:
         guard = self.lift(write.guard, _TRUE)
         require(self._is_uniform(guard), "a store's condition depends on a reduction")
-        target = self._access(write.target, guard)
+        rounds = isinstance(write.value, tirx.Cast) and self.vector >= 4  # into whole words
+        target = self._access(write.target, guard, (*FLOATS, *[FP8] * rounds))
         follows = ex.used(target, [self.column]) or not target.indices
+        follows = follows or (self.has_folds and not ex.used(write.value, [self.column]))
         require(follows, "a store does not follow the last axis")
         return Write(guard, target, self.lift(write.value, guard))
 
@@ -97,7 +101,9 @@ class _Reader:
         sides = zip(values, (taken, tirx.Not(taken)), strict=True)
         return tirx.Select(taken, *(self._lift(v, tirx.all(guard, holds)) for v, holds in sides))
 
-    def _access(self, load: ir.TensorLoad, guard: Expr) -> ir.TensorLoad:
+    def _access(
+        self, load: ir.TensorLoad, guard: Expr, dtypes: Sequence[str] = FLOATS
+    ) -> ir.TensorLoad:
         tensor = load.source
         index = [ex.simplify(ex.widened(self.lift(at, guard))) for at in load.indices]
         require(not ex.used(index, self.late), "an index depends on a reduction")
@@ -108,7 +114,7 @@ class _Reader:
                 self.analyzer.can_prove(n % self.vector == 0) for n in (first, tensor.shape[-1])
             )
             require(aligned, "a row does not start at a whole vector")
-            require(str(tensor.dtype) in FLOATS, "a row is not float16, bfloat16 or float32")
+            require(str(tensor.dtype) in dtypes, "a row is not float16, bfloat16 or float32")
         return tirx.BufferLoad(tensor, index)
 
     def _read(self, load: ir.TensorLoad, guard: Expr) -> Var:

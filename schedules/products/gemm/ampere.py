@@ -18,7 +18,7 @@ from tirsched.schedules.products.gemm.epilogue import Epilogue, plainly_read
 from tirsched.schedules.products.gemm.problem import Mma, Problem
 from tirsched.schedules.products.gemm.scales import Lookahead
 from tirsched.schedules.tiles import cp_async, epilogue_store, launch, mma, shared
-from tirsched.schedules.tiles.formats.nibbles import Dequantiser
+from tirsched.schedules.tiles.formats.dequantiser import Dequantiser
 from tirsched.schedules.tiles.fragment import BAND, Fragment
 from tirsched.schedules.tiles.scheduler import Tile
 from tirsched.schedules.tiles.split_k import reduce_splits

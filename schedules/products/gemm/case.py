@@ -75,6 +75,8 @@ class GemmCase(Case[Config]):
             ampere.Kernel(self.gemm, self.problem, config, self.gpu, resident).emit()
 
     def times_us(self, own: Config, later: Case[Any], theirs: Any) -> tuple[float, float]:
+        if type(later) is not type(self):
+            return super().times_us(own, later, theirs)
         with_own, with_theirs = (
             estimate_us(self.problem, self.m, c, self.gpu) for c in (own, theirs)
         )

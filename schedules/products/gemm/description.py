@@ -46,7 +46,7 @@ class Gemm:
         """`None` if the tensor cores have no kernel for these operands."""
         found = {one: gemm for one in product.readings() if (gemm := _in_formats(one, counts))}
         # Where GEMV has the format too, both must agree on which side the rows are.
-        gemm_only = (gemm for gemm in found.values() if not gemm.weights.format.gemv_kernel)
+        gemm_only = (gemm for gemm in found.values() if not gemm.weights.format.streams)
         return next(gemm_only, None) or found.get(product)
 
     @property
@@ -118,7 +118,7 @@ class Gemm:
     @property
     def suits_gemv(self) -> bool:
         single = self.counts is None and not self.parts and not self.product.gate
-        return single and bool(self.weights.format.gemv_kernel)
+        return single and self.weights.format.streams
 
     @property
     def suits_contraction_rule(self) -> bool:
@@ -186,7 +186,9 @@ def _in_formats(product: Product, counts: Buffer | None) -> Gemm | None:
     if activations is None:
         return None
     dtype = ex.dtype_of(activations.values)
-    matches = filter(None, (one.match(product.w, depth, dtype) for one in FORMATS))
+    matches = filter(
+        None, (one.match(product.w, depth, dtype) for one in FORMATS if one.gemm_kernel)
+    )
     return next(filter(_has_kernel, (Gemm(product, activations, w, counts) for w in matches)), None)
 
 

@@ -11,7 +11,7 @@ from tirsched.schedules.products.gemm.description import Gemm
 from tirsched.schedules.products.gemm.problem import Wgmma
 from tirsched.schedules.products.gemm.scales import Staged
 from tirsched.schedules.tiles import wgmma
-from tirsched.schedules.tiles.formats.nibbles import Dequantiser
+from tirsched.schedules.tiles.formats.dequantiser import Dequantiser
 from tirsched.schedules.tiles.fragment import Fragment
 from tirsched.schedules.tiles.pipeline import Pipeline, PipelineState
 from tirsched.schedules.tiles.shared import SharedTile

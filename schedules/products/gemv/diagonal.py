@@ -13,17 +13,18 @@ from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.code import Value
 from tirsched.schedules.core.hardware import WARP, Gpu
-from tirsched.schedules.products.gemv.operands import Operands, Piece, clamped
+from tirsched.schedules.products.gemv.operands import Operands, clamped
 from tirsched.schedules.products.gemv.prefetch import prefetch_weights
 from tirsched.schedules.products.gemv.problem import Diagonal, Problem
 from tirsched.schedules.tiles import launch, memory, shuffles
+from tirsched.schedules.tiles.formats.format import Piece
 from tirsched.tir_kernels._integers import ceil_div, round_up
 
 _DIAGONAL = 8  # sums that a warp leaves for each weight row
 
 
 def threads(problem: Problem) -> int:
-    return round_up(problem.k // problem.vector, WARP)
+    return round_up(ceil_div(problem.k, problem.weights.piece), WARP)
 
 
 def shared_bytes(problem: Problem, config: Diagonal) -> int:
@@ -56,8 +57,8 @@ def _multiply(
 ) -> None:
     product, turn_columns = operands.product, 2 * config.ahead
     whole = ex.static(product.columns.size % config.columns) == 0
-    depth = cta.thread * problem.vector
-    present = cta.threads * problem.vector == product.k or depth < product.k
+    depth = cta.thread * problem.weights.piece
+    present = cta.threads * problem.weights.piece == product.k or depth < product.k
 
     def column(offset: Value) -> Expr:
         return first + offset if whole else clamped("column", first + offset, product.columns.size)
@@ -65,15 +66,12 @@ def _multiply(
     def load(pair: int, offset: Value) -> None:
         with code.when(present):
             for line, piece in enumerate(pieces[pair]):
-                operands.load_weights(piece, column(offset + (2 * pair + line)), depth)
+                operands.load_weights([piece], column(offset + (2 * pair + line)), depth)
 
     pieces = [[Piece.zeros(), Piece.zeros()] for _ in range(config.ahead)]
     for pair in range(config.ahead):
         load(pair, 0)
-    x = [
-        operands.load_activations(0, depth + 8 * word, present)
-        for word in range(problem.vector // 8)
-    ]
+    x = [*map(operands.activations(0, depth, present), range(problem.weights.piece // 8))]
 
     line, pair_bytes = cta.lane // 4, cta.threads // WARP * _DIAGONAL * 8
     place = code.variable("place", partial + cta.thread // 4 * 8)
@@ -81,7 +79,7 @@ def _multiply(
         for pair in range(config.ahead):
             sums = code.registers("sums", 4, "float32", 0.0)
             for word, values in enumerate(x):
-                operands.multiply(sums, pieces[pair], word, values)
+                operands.multiply(pieces[pair], word, [(sums, values)])
             with code.when(turn < config.turns - 1):
                 load(pair, (turn + 1) * turn_columns)
             diagonal = [code.select(line % 2 == 0, sums[at], sums[at + 1]) for at in (0, 2)]

@@ -1,5 +1,6 @@
 """GEMV on tensor cores, with the weights as the 16-row operand: eight rows cost what one does."""
 
+import itertools
 from dataclasses import dataclass
 
 from tvm.tirx import Expr
@@ -8,14 +9,16 @@ from tirsched.schedules.analysis.product.description import Product
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.hardware import Gpu
-from tirsched.schedules.products.gemv.operands import Operands, Piece, clamped
+from tirsched.schedules.products.gemv.operands import Operands, clamped
 from tirsched.schedules.products.gemv.prefetch import prefetch_weights
 from tirsched.schedules.products.gemv.problem import Mma, Problem
 from tirsched.schedules.tiles import launch, memory
+from tirsched.schedules.tiles.formats.format import Piece
 from tirsched.tir_kernels._integers import ceil_div
 
 TILE_ROWS = 16
 LANES_PER_ROW = 4
+ROWS_AT_ONCE = 8  # of activations
 
 
 def shared_bytes(problem: Problem, config: Mma) -> int:
@@ -59,20 +62,27 @@ class _Kernel:
             config.warps * config.unroll * LANES_PER_ROW,
         )
         if config.prefetch:
-            depth = config.prefetch * step_pieces * self.problem.vector
+            depth = config.prefetch * step_pieces * self.problem.weights.piece
             spread = cta.lane * config.warps + cta.warp  # a warp issues its prefetches in turn
             prefetch_weights(product, cta.index, self.b, self.first_column, columns, depth, spread)
         self.operands = Operands(product, self.b, cta)
 
-        line = cta.lane // LANES_PER_ROW
-        self.row = clamped("row", self.first_row + line % self.problem.m, product.rows.size)
-        self.columns = [
-            clamped("column", self.first_column + line + offset, product.columns.size)
-            for offset in range(0, columns, 8)
+        line, weights = cta.lane // LANES_PER_ROW, self.problem.weights
+        self.rows = [
+            clamped("row", self.first_row + line % self.problem.m + offset, product.rows.size)
+            for offset in range(0, self.problem.m, ROWS_AT_ONCE)
         ]
-        self.sums = [code.registers("sums", 4, "float32", 0.0) for _ in range(config.tiles)]
+        ends = product.columns.size - (weights.lane_columns - 1)
+        self.columns = [
+            clamped("column", self.first_column + self._column(at), ends)
+            for at in range(0, 2 * config.tiles, weights.lane_columns)
+        ]
+        self.sums = [
+            [code.registers("sums", 4, "float32", 0.0) for _ in self.rows]
+            for _ in range(config.tiles)
+        ]
         first = cta.warp * (config.unroll * LANES_PER_ROW) + cta.lane % LANES_PER_ROW
-        steps, rest = divmod(product.k // self.problem.vector, step_pieces)
+        steps, rest = divmod(product.k, step_pieces * weights.piece)
         if steps:
             with code.loop(steps, "step", unroll=False) as step:
                 self._step(step * step_pieces + first, ragged=False)
@@ -80,31 +90,45 @@ class _Kernel:
             self._step(steps * step_pieces + first, ragged=True)
         self._finish()
 
+    def _column(self, piece: int) -> Expr:
+        """Of a lane's `piece`-th piece. Two in a row are a tile's upper and lower line."""
+        together, line = self.problem.weights.lane_columns, self.cta.lane // LANES_PER_ROW
+        return line * together + (piece // together * together * 8 + piece % together)
+
     def _step(self, first: Expr, ragged: bool) -> None:
-        vector, k = self.problem.vector, self.product.k
-        depths = [(first + load * LANES_PER_ROW) * vector for load in range(self.config.unroll)]
+        weights, k, together = (
+            self.problem.weights,
+            self.product.k,
+            self.problem.weights.lane_columns,
+        )
+        depths = [
+            (first + load * LANES_PER_ROW) * weights.piece for load in range(self.config.unroll)
+        ]
         inside = [depth < k if ragged else True for depth in depths]
         # Every weight load is issued before the first use, so that they overlap.
-        pieces = [[Piece.zeros() for _ in self.columns] for _ in depths]
+        pieces = [[Piece.zeros() for _ in range(2 * self.config.tiles)] for _ in depths]
         for depth, present, lines in zip(depths, inside, pieces, strict=True):
             with code.when(present):
-                for piece, column in zip(lines, self.columns, strict=True):
-                    self.operands.load_weights(piece, column, depth)
+                for at, column in enumerate(self.columns):
+                    self.operands.load_weights(lines[at * together :][:together], column, depth)
         for depth, present, lines in zip(depths, inside, pieces, strict=True):
-            for word in range(vector // 8):
-                x = self.operands.load_activations(self.row, depth + word * 8, present)
+            rows = [self.operands.activations(row, depth, present) for row in self.rows]
+            for word in range(weights.piece // 8):
+                x = [pairs(word) for pairs in rows]
                 for tile, sums in enumerate(self.sums):
-                    self.operands.multiply(sums, lines[2 * tile : 2 * tile + 2], word, x)
+                    self.operands.multiply(
+                        lines[2 * tile :][:2], word, [*zip(sums, x, strict=True)]
+                    )
 
     def _finish(self) -> None:
         """Adds the warps' sums in a fixed order, then applies the epilogue."""
         product, cta, m = self.operands.product, self.cta, self.problem.m
         columns = self.config.tiles * TILE_ROWS
         partial = cta.shared(shared_bytes(self.problem, self.config))
-        for tile, sums in enumerate(self.sums):
-            for index, value in enumerate(sums):
-                row = cta.lane % LANES_PER_ROW * 2 + index % 2
-                column = cta.lane // LANES_PER_ROW + (tile * TILE_ROWS + index // 2 * 8)
+        for tile, by_rows in enumerate(self.sums):
+            for index, value in enumerate(itertools.chain(*by_rows)):
+                row = cta.lane % LANES_PER_ROW * 2 + (index % 2 + index // 4 * ROWS_AT_ONCE)
+                column = self._column(2 * tile + index // 2 % 2)
                 with code.when(row < m):
                     memory.store_shared(
                         partial + ((cta.warp * m + row) * columns + column) * 4, [value]

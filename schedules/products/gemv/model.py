@@ -11,12 +11,14 @@ from tirsched.schedules.core.hardware import STATIC_SHARED, WARP, Gpu
 from tirsched.schedules.core.occupancy import Occupancy
 from tirsched.schedules.products.gemv import diagonal, mma
 from tirsched.schedules.products.gemv.problem import Config, Diagonal, Lanes, Mma, Problem
+from tirsched.schedules.tiles.formats.dense import Dense
+from tirsched.schedules.tiles.formats.q4 import Q4
 from tirsched.tir_kernels._integers import ceil_div
 
 _TYPICAL_N, _TYPICAL_BATCH = 16384, 4  # stand in for symbolic sizes
 _MOST_THREADS = 1024
 _BURST_BYTES = 64  # the least that memory sends
-_SMALL_WEIGHT_BYTES = 0.5 + 2 / 32  # a nibble, and its part of a 16-bit scale for 32
+_SCALE_BYTES = 2 / 32  # a weight's part of a typical scale
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def footprint(problem: Problem, config: Config, gpu: Gpu) -> Footprint:
     elif isinstance(config, Mma):
         threads, registers = config.threads, config.registers
         shared, columns = mma.shared_bytes(problem, config), config.tiles * mma.TILE_ROWS
-        depth = config.warps * config.unroll * mma.LANES_PER_ROW * vector
+        depth = config.warps * config.unroll * mma.LANES_PER_ROW * problem.weights.piece
         steps, loads = ceil_div(problem.k, depth), 2 * config.tiles * config.unroll
         packed = problem.weights.packed
         per_piece = GEMV.mma_piece[packed] + GEMV.mma_piece_row[packed] * m
@@ -76,13 +78,16 @@ def footprint(problem: Problem, config: Config, gpu: Gpu) -> Footprint:
 def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
     if min(v for name, v in vars(config).items() if name != "prefetch") < 1:
         return False
+    weights = problem.weights
     if isinstance(config, Diagonal):
-        legal = problem.m == 1 and problem.weights.packed
+        legal = problem.m == 1 and weights.packed and weights.lane_columns == 1
     elif isinstance(config, Mma):
-        legal = problem.layout == "nk" and problem.tensor_cores
+        legal = (problem.layout == "nk" or weights.packed) and problem.tensor_cores
+        legal = legal and 2 * config.tiles % weights.lane_columns == 0
     else:
         # With a ragged last turn over the lanes' sums, TVM would need a barrier inside an `if`.
         legal = config.lanes % WARP == 0 and (config.threads * config.repeat).bit_count() == 1
+        legal = legal and isinstance(weights, Dense | Q4)  # it would load others by elements
     if not legal or (config.prefetch and not _can_prefetch(problem, gpu)):
         return False
     use = footprint(problem, config, gpu).occupancy
@@ -100,9 +105,10 @@ def _layouts(problem: Problem) -> Iterator[Config]:
     for ahead, turns in itertools.product((1, 2), twos[:5]):
         yield from (Diagonal(turns, ahead, prefetch, 48 + 8 * ahead) for prefetch in (0, 1))
     for warps, tiles, unroll, prefetch in itertools.product(twos, twos[:3], twos[:4], (0, 1)):
-        yield Mma(
-            warps, tiles, unroll, prefetch, 32 + 16 * tiles * unroll + 8 * problem.weights.packed
-        )
+        more_rows = (problem.m - 1) // mma.ROWS_AT_ONCE * (4 * tiles + 12)
+        turning = 32 * (problem.weights.lane_columns > 4)
+        registers = 32 + 16 * tiles * unroll + 8 * problem.weights.packed + more_rows + turning
+        yield Mma(warps, tiles, unroll, prefetch, registers)
     unrolls = [u for u in twos if u * min(problem.vector, 8) <= 64]
     for rows, warps, repeat, unroll in itertools.product(twos, twos, twos[:4], unrolls):
         if rows * warps * WARP <= _MOST_THREADS:
@@ -119,10 +125,17 @@ def _is_prefetched_whole(problem: Problem, config: Config, cta: Footprint) -> bo
     return small and one_step and cta.occupancy.threads in GEMV.whole_prefetch_threads
 
 
+def _weight_bytes(problem: Problem) -> float:
+    weights = problem.weights
+    if weights.packed:
+        return 16 / weights.piece + _SCALE_BYTES
+    return 0.5 + _SCALE_BYTES if problem.vector > 8 else 2
+
+
 def estimate_us(problem: Problem, config: Config, gpu: Gpu) -> float:
     cta = footprint(problem, config, gpu)
     use = cta.occupancy
-    weight_us = (_SMALL_WEIGHT_BYTES if problem.vector > 8 else 2) / gpu.bytes_per_us
+    weight_us = _weight_bytes(problem) / gpu.bytes_per_us
     memory = GEMV.traffic * use.tiles * cta.columns * problem.k * weight_us
     if problem.layout == "kn":  # a CTA reads a narrow strip of each row
         memory *= max(_BURST_BYTES / (2 * cta.columns), 1)

@@ -5,7 +5,9 @@ loaded, and picks the activations to match: no shared memory lies between, and n
 """
 
 import dataclasses
-from dataclasses import dataclass
+import functools
+import itertools
+from collections.abc import Callable
 
 from tvm import tirx
 from tvm.tirx import Expr
@@ -17,20 +19,9 @@ from tirsched.schedules.core.code import Value
 from tirsched.schedules.core.expr import buffers_of
 from tirsched.schedules.products.gemv.problem import direct_weights
 from tirsched.schedules.tiles import memory
+from tirsched.schedules.tiles.formats.format import Piece
 from tirsched.schedules.tiles.launch import Cta
 from tirsched.schedules.tiles.mma import mma
-
-
-@dataclass(frozen=True)
-class Piece:
-    """16 bytes of one weight row."""
-
-    words: list[Expr]
-    scale: Expr
-
-    @staticmethod
-    def zeros() -> "Piece":
-        return Piece(code.registers("weights", 4, fill=0), code.variable("scale", 0, "uint32"))
 
 
 class Operands:
@@ -46,26 +37,36 @@ class Operands:
         self.product, self._b = dataclasses.replace(product, result=result), b
         self._format, self._loads, self._dtype = weights.format, loads, ex.dtype_of(product.x)
 
-    def load_weights(self, piece: Piece, column: Value, depth: Value) -> None:
-        words, *scales = (self.product.at(load, self._b, j=column, k=depth) for load in self._loads)
-        memory.load_global(piece.words, words, streaming=True)
-        for scale in scales:
-            code.assign(piece.scale, tirx.reinterpret("uint16", scale))
+    def load_weights(self, pieces: list[Piece], column: Value, depth: Value) -> None:
+        """For the format's `lane_columns` from `column` on."""
 
-    def load_activations(self, row: Value, depth: Value, present: Expr | bool) -> list[Expr]:
-        """Eight values, paired as `multiply` pairs the weights."""
-        x = code.registers("x", 4, fill=0)
-        with code.when(present):
-            memory.load_global(x, self.product.at(self.product.x, self._b, i=row, k=depth))
-        return self._format.paired_like_vector(x)
+        def at(across: int, along: int) -> list[Expr]:
+            j, k = column + across, depth + along
+            return [self.product.at(load, self._b, j=j, k=k) for load in self._loads]
 
-    def multiply(self, sums: list[Expr], lines: list[Piece], word: int, x: list[Expr]) -> None:
-        """Adds the `word`-th eight weights of two pieces: the upper and the lower rows."""
-        upper, lower = (
-            self._format.vector_pairs(self._dtype, piece.words, piece.scale, word)
-            for piece in lines
-        )
-        for pair in (0, 2):
+        self._format.load_pieces(pieces, at)
+
+    def activations(
+        self, row: Value, depth: Value, present: Expr | bool
+    ) -> Callable[[int], list[Expr]]:
+        """From an index to the four pairs for `vector_pairs`, of the piece at `depth`."""
+        product = self.product
+
+        @functools.cache
+        def eight(index: int) -> list[Expr]:
+            x, k = code.registers("x", 4, fill=0), depth + index * 8
+            with code.when(present if product.k % self._format.piece == 0 else k < product.k):
+                memory.load_global(x, product.at(product.x, self._b, i=row, k=k))
+            return x
+
+        return functools.partial(self._format.activation_pairs, eight)
+
+    def multiply(
+        self, lines: list[Piece], index: int, rows: list[tuple[list[Expr], list[Expr]]]
+    ) -> None:
+        """Adds the `index`-th pairs of two pieces to each of some `(sums, activations)`."""
+        upper, lower = (self._format.vector_pairs(self._dtype, piece, index) for piece in lines)
+        for (sums, x), pair in itertools.product(rows, (0, 2)):
             weights = [upper[pair], lower[pair], upper[pair + 1], lower[pair + 1]]
             mma(self._dtype, sums, weights, x[pair : pair + 2])
 

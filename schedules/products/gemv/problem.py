@@ -16,7 +16,7 @@ from tirsched.schedules.tiles.formats.format import Factor, Format
 @dataclass(frozen=True)
 class Problem:
     kind: ClassVar[str] = "gemv"
-    m: int = logged("m")  # the rows that one CTA takes: 1, 2, 4 or 8
+    m: int = logged("m")  # the rows that one CTA takes: a power of two
     n: int = logged("n")  # or SYMBOLIC
     k: int = logged("k")
     dtype: str = logged("dtype")
@@ -102,12 +102,19 @@ def direct_weights(product: Product) -> Factor | None:
     """The weights' parts, if a lane can load 16 bytes of both operands at a time."""
     if not dense_along(product.x, product.depth):
         return None
-    formats, dtype = (one for one in FORMATS if one.gemv_kernel), ex.dtype_of(product.x)
+    formats, dtype = (one for one in FORMATS if one.streams), ex.dtype_of(product.x)
     weights = next(
         filter(None, (one.match(product.w, product.depth, dtype) for one in formats)), None
     )
     along = product.depth if product.weight_run()[0] == "nk" else product.columns
-    return weights if weights and (weights.format.packed or dense_along(product.w, along)) else None
+    if weights is None or not (weights.format.packed or dense_along(product.w, along)):
+        return None
+    together, extents = weights.format.lane_columns, [*product.columns.extents.items()]
+    if together == 1:
+        return weights
+    # Neighbours in memory must be neighbouring columns, of which there are whole runs.
+    own = len(extents) == 1 and ex.used(weights.values.indices[-1], [extents[0][0]])
+    return weights if own and ex.static(extents[0][1] % together) == 0 else None
 
 
 def _vector(product: Product, layout: str, run: Run) -> int:

@@ -1,6 +1,7 @@
 """Values that are multiplied as they are."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from tvm.tirx import Expr
 
@@ -19,6 +20,10 @@ class Dense(Format):
 
     def __str__(self) -> str:
         return "dense"
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"weights": None}
 
     @classmethod
     def match(cls, value: Expr, depth: Axes, dtype: str) -> Factor | None:

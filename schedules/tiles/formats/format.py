@@ -1,8 +1,9 @@
 """What every operand format says about itself."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from tvm import tirx
 from tvm.tirx import Expr
@@ -10,7 +11,9 @@ from tvm.tirx import Expr
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.axes import Axes
-from tirsched.schedules.tiles import halves
+from tirsched.schedules.core.code import Value
+from tirsched.schedules.tiles import halves, memory
+from tirsched.schedules.tiles.shared import SharedTile
 from tirsched.tir_kernels._integers import ceil_div
 
 
@@ -24,7 +27,8 @@ class Format(ABC):
     packed: ClassVar[bool] = False
     scales_per_group: ClassVar[int] = 1
     gemv_kernel: ClassVar[str] = ""  # those of `tir_kernels` with such weights; "" if there is none
-    gemm_kernel: ClassVar[str]
+    gemm_kernel: ClassVar[str] = ""
+    streams: ClassVar[bool] = True  # GEMV's lanes can multiply 16-byte pieces as they load them
 
     group: int = 0  # values along the sum that share their scales; 0 if there are no scales
 
@@ -60,13 +64,71 @@ class Format(ABC):
     def _adjusted(self, scales: list[Expr], dtype: str) -> list[Expr]:
         return scales
 
-    def vector_pairs(self, dtype: str, words: list[Expr], scale: Expr, index: int) -> list[Expr]:
-        """GEMV: the `index`-th eight weights of the 16 bytes in `words`, as four pairs."""
-        return words
+    def levels(
+        self, tile: SharedTile, lane: Expr, row: Value, depth: Value, dtype: str
+    ) -> "Levels":
+        """GEMM: reads packed values in shared memory, from a warp's `row` and `depth` on."""
+        raise NotImplementedError
 
-    def paired_like_vector(self, activations: list[Expr]) -> list[Expr]:
-        """GEMV: eight activations, paired as `vector_pairs` pairs the weights."""
-        return activations
+    def dequantised(self, dtype: str, levels: Expr, *scales: Expr) -> Expr:
+        """GEMM: a pair of weights, from what `levels` and `scale_registers` gave."""
+        raise NotImplementedError
+
+    @property
+    def piece(self) -> int:
+        """GEMV: the weights in 16 bytes."""
+        return 128 // self.bits
+
+    @property
+    def lane_columns(self) -> int:
+        """GEMV: the neighbouring columns whose pieces one load brings parts of."""
+        return 1
+
+    def load_pieces(self, pieces: list["Piece"], at: Callable[[int, int], list[Expr]]) -> None:
+        """GEMV: `at(column, depth)` loads values and scales, counted from the first piece."""
+        (piece,), (words, *scales) = pieces, at(0, 0)
+        memory.load_global(piece.words, words, streaming=True)
+        for scale in scales:
+            code.assign(piece.scale, bits_of(scale))
+
+    def vector_pairs(self, dtype: str, piece: "Piece", index: int) -> list[Expr]:
+        """GEMV: the `index`-th four pairs of a piece's weights."""
+        return piece.words
+
+    def paired(self, index: int) -> list[tuple[int, int]]:
+        """GEMV: the places in a piece of the weights in those pairs."""
+        return [(8 * index + at, 8 * index + at + 1) for at in range(0, 8, 2)]
+
+    def activation_pairs(self, eight: Callable[[int], list[Expr]], index: int) -> list[Expr]:
+        """GEMV: paired alike. `eight(n)` has the activations for a piece's `n`-th eight weights."""
+        pairs = []
+        for low, high in self.paired(index):
+            a, b = (eight(at // 8)[at % 8 // 2] for at in (low, high))
+            selector = 0x5410 + 0x22 * (low % 2) + 0x2200 * (high % 2)
+            pairs.append(a if (low % 2, high - low) == (0, 1) else halves.permute(a, b, selector))
+        return pairs
+
+
+class Levels(Protocol):
+    def read(self, offset: Value, row: int, step: int) -> list[Expr]:
+        """A left operand's four registers, in the tile that lies `offset` bytes further."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """16 bytes of one column's weights, and the bits of their scale."""
+
+    words: list[Expr]
+    scale: Expr
+
+    @staticmethod
+    def zeros() -> "Piece":
+        return Piece(code.registers("weights", 4, fill=0), code.variable("scale", 0, "uint32"))
+
+
+def bits_of(value: Expr) -> Expr:
+    dtype = ex.dtype_of(value)
+    return tirx.reinterpret(f"uint{8 * ex.item_bytes(dtype)}", value) if "float" in dtype else value
 
 
 @dataclass(frozen=True, eq=False)

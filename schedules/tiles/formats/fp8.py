@@ -17,7 +17,7 @@ from tirsched.tir_kernels._products.quantize import FP8, FP8_BLOCK
 class Fp8(Format):
     """A scale that is the same along the whole sum belongs to the epilogue, and not here."""
 
-    bits = 8
+    bits, streams = 8, False
     gemm_kernel = "gemm_fp8"
 
     def __str__(self) -> str:

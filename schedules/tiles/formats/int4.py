@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from tvm import ir, tirx
 from tvm.tirx import Expr
 
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.axes import Axes
-from tirsched.schedules.core.evaluate import evaluate
-from tirsched.schedules.core.runs import is_aligned_run, is_constant_over
+from tirsched.schedules.core.runs import is_constant_over
+from tirsched.schedules.tiles.formats.bytewise import byte_of
 from tirsched.schedules.tiles.formats.format import Factor
 from tirsched.schedules.tiles.formats.nibbles import NibbleFormat
 from tirsched.tir_kernels._options import HALF_DTYPES
@@ -21,7 +20,7 @@ from tirsched.tir_kernels._products.quantize import FP8, FP8_BLOCK, INT4_GROUPS
 class Int4(NibbleFormat):
     """A weight is `signed nibble * scale + zero`. A byte holds two, the lower nibble first."""
 
-    scales_per_group = 2
+    scales_per_group, streams = 2, False
     gemm_kernel = "gemm_int4"
 
     def __str__(self) -> str:
@@ -46,7 +45,7 @@ class Int4(NibbleFormat):
             if int(depth.size) % group == 0 and (dtype != FP8 or group >= FP8_BLOCK)
             if all(is_constant_over(term, depth, group) for term in (scale, zero))
         ]
-        pairs = _byte_of(level.value, depth)
+        pairs = byte_of(level.value, depth, [*range(8), *range(-8, 0)])
         if not groups or pairs is None or ex.dtype_of(scale) not in (*HALF_DTYPES, "float32"):
             return None
         return Factor(cls(groups[-1], ex.dtype_of(scale)), pairs, (scale, zero))
@@ -59,33 +58,3 @@ class Int4(NibbleFormat):
 def _load_last(node: Expr) -> list[Expr]:
     sides = [ex.without_widening(side) for side in (node.a, node.b)]
     return sorted(sides, key=lambda side: isinstance(side, ir.TensorLoad))
-
-
-def _byte_of(level: Expr, depth: Axes) -> ir.TensorLoad | None:
-    """The load of which `level` is the signed nibble for each place along `depth`, if there is one.
-
-    There are many ways to write that, so it is tried on every byte.
-    """
-    load, *_ = *ex.loads(level), None
-    if load is None or ex.dtype_of(load) not in ("int8", "uint8"):
-        return None
-    if not is_aligned_run(load, depth, repeat=2):
-        return None
-    (axis,), byte = depth.extents, tirx.Var("byte", ex.dtype_of(load))
-    level, pair, every = (
-        ex.replace_load(level, load, byte),
-        tirx.Var("pair", "int64"),
-        np.arange(256),
-    )
-
-    for odd in (0, 1):
-
-        def settled(index: Expr, odd: int = odd) -> Expr:
-            return ex.simplify(ex.substitute(index, {axis: pair * 2 + odd}))
-
-        # Only what holds no byte is simplified: TVM's simplifier lets nothing wrap around.
-        parts = ex.outermost(level, Expr, lambda node: not ex.used(node, [byte]))
-        got = evaluate(ex.replace(level, Expr, {p: settled(p) for p in parts}), {byte: every})
-        if got is None or not np.array_equal(got, (every >> 4 * odd & 15 ^ 8) - 8):
-            return None
-    return load

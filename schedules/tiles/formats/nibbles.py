@@ -14,9 +14,7 @@ from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.code import Value
 from tirsched.schedules.core.expr import u32
 from tirsched.schedules.tiles import halves, memory
-from tirsched.schedules.tiles.formats.format import Format
-from tirsched.schedules.tiles.fragment import Fragment
-from tirsched.schedules.tiles.mma import Slice
+from tirsched.schedules.tiles.formats.format import Format, Levels
 from tirsched.schedules.tiles.shared import Cursor, SharedTile
 from tirsched.tir_kernels._products.quantize import FP8
 
@@ -47,6 +45,16 @@ class NibbleFormat(Format):
             scales[at] *= 1 / unit(dtype)
         return scales
 
+    def levels(self, tile: SharedTile, lane: Expr, row: Value, depth: Value, dtype: str) -> Levels:
+        return HalfReader(tile, lane, row, depth, dtype, self.excess)
+
+    def dequantised(self, dtype: str, levels: Expr, *scales: Expr) -> Expr:
+        if self.scale_dtype == dtype:
+            return halves.fma(dtype, levels, *(*scales, halves.constant(dtype, -0.0))[:2])
+        pair = (ex.cast("float32", halves.unpack(dtype, levels, half)) for half in (0, 1))
+        scale, zero = (tirx.reinterpret("float32", term) for term in scales)
+        return halves.pack(dtype, *(level * scale + zero for level in pair))
+
 
 class NibbleReader:
     """A warp's rows from `first_row` on. Each call gives one instruction's four registers."""
@@ -56,6 +64,12 @@ class NibbleReader:
     ) -> None:
         self._cursor = tile.cursor(first_row + lane // 4, first_depth // PER_ITEM)
         self._place = lane % 4
+
+    def _own_words(self, offset: Value, row: int, step: int) -> list[Expr]:
+        """The words that hold a lane's part of 16 of depth, in the order of the registers."""
+        cursor, column = self._cursor.moved(offset), 16 * step // PER_ITEM
+        rows = [memory.load_shared(cursor.address(row + down, column), 2) for down in (0, 8)]
+        return [words[at] for at in (0, 1) for words in rows]
 
     def as_e4m3(self, offset: Value, row: int, step: int) -> list[Expr]:
         """32 of depth: `(nibble + E4M3_EXCESS) * unit`, as e4m3's first codes are evenly spaced."""
@@ -96,12 +110,6 @@ class HalfReader(NibbleReader):
         # It cannot tell that an offset in shared memory has no high bits.
         self._factors = code.kept(halves.constant(dtype, *factors) | u32(self._cursor.offset >> 24))
 
-    def _own_words(self, offset: Value, row: int, step: int) -> list[Expr]:
-        """The words that hold a lane's part of 16 of depth, in the order of the registers."""
-        cursor, column = self._cursor.moved(offset), 16 * step // PER_ITEM
-        rows = [memory.load_shared(cursor.address(row + down, column), 2) for down in (0, 8)]
-        return [words[at] for at in (0, 1) for words in rows]
-
     def read(self, offset: Value, row: int, step: int) -> list[Expr]:
         levels = []
         for word in self._own_words(offset, row, step):
@@ -111,39 +119,3 @@ class HalfReader(NibbleReader):
             )
             levels.append(halves.fma(self._dtype, raised, self._factors, self._less))
         return levels
-
-
-class Dequantiser:
-    """A warp's weights of a stage, from the depth `within` on, as a 16-bit left operand."""
-
-    scales: list[list[Expr]]  # the present step's `scale_registers`, for each line of the sums
-
-    def __init__(
-        self, weights: Format, dtype: str, packed: SharedTile, sums: Fragment, within: Value = 0
-    ) -> None:
-        assert isinstance(weights, NibbleFormat)
-        self._format, self._dtype, self._sums = weights, dtype, sums
-        self._levels = HalfReader(packed, sums.lane, sums.first_row, within, dtype, weights.excess)
-
-    def empty(self) -> Slice:
-        return [code.registers("weights", 4) for _ in self._sums.bands]
-
-    def read(self, step: int, offset: Value, into: Slice) -> Slice:
-        """Depths `16 * step` onward, each rounded once to the activations' type."""
-        count = self._format.scales_per_group
-        first = 16 * step // self._format.group * count
-        for band, registers in enumerate(into):
-            levels = self._levels.read(offset, band * self._sums.band_stride, step)
-            for index, (register, pair) in enumerate(zip(registers, levels, strict=True)):
-                terms = self.scales[2 * band + index % 2][first : first + count]
-                code.assign(register, self._dequantised(pair, *terms))
-        return into
-
-    def _dequantised(self, pair: Expr, scale: Expr, zero: Expr | None = None) -> Expr:
-        dtype = self._dtype
-        if self._format.scale_dtype == dtype:
-            nothing = halves.constant(dtype, -0.0)
-            return halves.fma(dtype, pair, scale, nothing if zero is None else zero)
-        levels = (ex.cast("float32", halves.unpack(dtype, pair, half)) for half in (0, 1))
-        scale, zero = (tirx.reinterpret("float32", term) for term in (scale, zero))
-        return halves.pack(dtype, *(level * scale + zero for level in levels))

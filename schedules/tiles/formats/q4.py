@@ -2,17 +2,14 @@
 
 from dataclasses import dataclass
 
-import tvm
-from tvm import ir, tirx
 from tvm.tirx import Expr
 
-from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.axes import Axes
 from tirsched.schedules.core.runs import is_aligned_run, run_along
 from tirsched.schedules.tiles import halves
-from tirsched.schedules.tiles.formats.format import Factor
+from tirsched.schedules.tiles.formats.fields import scaled, scaled_field, with_the_fourth_after
+from tirsched.schedules.tiles.formats.format import Factor, Piece
 from tirsched.schedules.tiles.formats.nibbles import NibbleFormat
-from tirsched.tir_kernels._options import HALF_DTYPES
 
 
 @dataclass(frozen=True)
@@ -26,52 +23,20 @@ class Q4(NibbleFormat):
 
     @classmethod
     def match(cls, value: Expr, depth: Axes, dtype: str) -> Factor | None:
-        if not isinstance(value, tirx.Mul) or int(depth.size) % 32:
+        parts = scaled_field(value, dtype)
+        if parts is None or int(depth.size) % 32:
             return None
-        level, scale = (value.a, value.b)[:: -1 if isinstance(value.a, ir.TensorLoad) else 1]
-        if not isinstance(level, tirx.Sub) or not isinstance(level.a, tirx.Cast):
+        level, excess, scale = parts
+        scales, (axis,) = run_along(scale, depth), depth.extents
+        if scales is None or scales.repeat % 32 or not isinstance(excess, int):
             return None
-        masked, excess, scales = level.a.value, ex.simplify(level.b), run_along(scale, depth)
-        if not isinstance(masked, tirx.BitwiseAnd) or not isinstance(masked.a, tirx.RShift):
+        if not is_aligned_run(level.words, depth, repeat=8) or not level.lies_at(axis, 4, range(8)):
             return None
-        if scales is None or not isinstance(excess, tirx.FloatImm):
-            return None
-        words, shift = masked.a.a, masked.a.b
-        recognised = (
-            ex.dtype_of(value) == dtype in HALF_DTYPES
-            and ex.dtype_of(words) == "uint32"
-            and is_aligned_run(words, depth, repeat=8)
-            and ex.static(ex.simplify(masked.b)) == 15
-            and _steps_by_nibbles(shift, depth)
-            and scales.repeat % 32 == 0
-            and excess.value in range(16)
-        )
-        if not recognised:
-            return None
-        return Factor(cls(scales.repeat, dtype, int(excess.value)), words, (scale,))
+        return Factor(cls(scales.repeat, dtype, excess), level.words, (scale,))
 
-    def vector_pairs(self, dtype: str, words: list[Expr], scale: Expr, index: int) -> list[Expr]:
+    def vector_pairs(self, dtype: str, piece: Piece, index: int) -> list[Expr]:
         assert self.excess is not None
-        both, nothing = halves.permute(scale, scale, 0x1010), halves.constant(dtype, -0.0)
-        levels = halves.nibble_pairs(dtype, words[index], self.excess)
-        return [halves.fma(dtype, level, both, nothing) for level in levels]
+        return scaled(dtype, piece, halves.nibble_pairs(dtype, piece.words[index], self.excess))
 
-    def paired_like_vector(self, activations: list[Expr]) -> list[Expr]:
-        """`halves.nibble_pairs` pairs each weight with the fourth after it."""
-        low_halves, high_halves = 0x5410, 0x7632
-        return [
-            halves.permute(activations[word], activations[word + 2], selector)
-            for word in (0, 1)
-            for selector in (low_halves, high_halves)
-        ]
-
-
-def _steps_by_nibbles(shift: Expr, depth: Axes) -> bool:
-    """Whether `shift` is `k % 8 * 4`, however its casts are placed."""
-    ((axis, extent),) = depth.extents.items()
-    analyzer, word = tvm.sym.Analyzer(), tirx.Var("word", "int64")
-    analyzer.bind(word, ir.Range.from_min_extent(ex.i64(0), extent // 8))
-    return all(
-        ex.static(analyzer.simplify(ex.substitute(shift, {axis: word * 8 + nibble}))) == nibble * 4
-        for nibble in range(8)
-    )
+    def paired(self, index: int) -> list[tuple[int, int]]:
+        return with_the_fourth_after(index)

@@ -1,0 +1,119 @@
+"""Weights that are an expression are worked out once, into scratch, for a product of many rows.
+
+That serves any format, and the product then has TMA and the records of plain weights.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+from tvm.tirx import Expr, Var
+
+from tirsched.schedules.analysis.product.description import Product
+from tirsched.schedules.core import blocks, code
+from tirsched.schedules.core import expr as ex
+from tirsched.schedules.core.driver import stream_scratch
+from tirsched.schedules.core.hardware import Gpu
+from tirsched.schedules.products.gemm.case import GemmCase
+from tirsched.schedules.products.gemm.description import Gemm
+from tirsched.schedules.products.gemm.problem import Config
+from tirsched.schedules.tiles import halves, launch, memory
+from tirsched.schedules.tiles.cp_async import PIECE
+from tirsched.tir_kernels._integers import ceil_div
+from tirsched.tir_kernels._options import MAX_SIZE
+
+_THREADS = 128
+_LINES = 4  # that a thread takes, so that they share their scales
+_LONGEST_RUN = 16  # of weights in one word
+
+
+def is_worth_unpacking(gemm: Gemm) -> bool:
+    product = gemm.product
+    computed = gemm.weights.values.same_as(product.w) and not isinstance(product.w, ir.TensorLoad)
+    plain = not (gemm.parts or product.gate or product.batch.extents)
+    sizes = [ex.static(size) or 1 for size in (*product.columns.extents.values(), product.k)]
+    whole = len(sizes) == 2 and all(size % PIECE == 0 for size in sizes)
+    # A branch may keep a load within its tensor, and an index that is loaded may lie anywhere.
+    direct = not ex.is_conditional(product.w) and not product.gathers
+    return computed and plain and direct and whole and math.prod(sizes) <= MAX_SIZE
+
+
+@dataclass(frozen=True)
+class UnpackingCase(GemmCase):
+    source: Product | None = None
+
+    @staticmethod
+    def of(case: GemmCase) -> "UnpackingCase":
+        product = case.gemm.product
+        axes = _axes(product)
+        scratch = blocks.buffer("weights", [*axes.values()], ex.dtype_of(product.w))
+        gemm = Gemm.of(replace(product, w=scratch[tuple(axes)]), None)
+        assert gemm is not None
+        return UnpackingCase(gemm, case.m, case.gpu, case.has_no_limit, product)
+
+    def launches(self, config: Config) -> int:
+        return 2
+
+    def emit(self, config: Config) -> None:
+        assert self.source is not None
+        with stream_scratch(scratch := self.gemm.product.w.source):
+            _emit_unpacking(self.source, scratch, self.gpu)
+            super().emit(config)
+
+
+def _axes(product: Product) -> dict[Var, Expr]:
+    """In the order in which the packed weights lie, so that nothing is transposed."""
+    sides = product.columns.extents, product.depth.extents
+    return sides[0] | sides[1] if product.weight_run()[0] == "nk" else sides[1] | sides[0]
+
+
+def _emit_unpacking(product: Product, scratch: tirx.Buffer, gpu: Gpu) -> None:
+    """A thread's block holds whole words, so that its shifts are constants and its loads shared."""
+    (down, height), (across, width) = _axes(product).items()
+    lines, run = _in_a_word(product.w, down), math.lcm(_in_a_word(product.w, across), PIECE)
+    lines = lines if lines > 1 else _LINES
+    counts = ceil_div(int(height), lines), ceil_div(int(width), run)
+    block, analyzer = [blocks.index_var(name) for name in ("down", "across")], tvm.sym.Analyzer()
+    for variable, count in zip(block, counts, strict=True):
+        analyzer.bind(variable, ir.Range.from_min_extent(ex.i64(0), ex.i64(count)))
+
+    with launch.kernel(gpu, ceil_div(math.prod(counts), _THREADS), _THREADS, 0) as cta:
+        cta.await_previous_kernel(ex.buffers_of(product.w))
+        thread = cta.index * _THREADS + cta.thread
+        places = code.divide(tirx.min(thread, math.prod(counts) - 1), counts[1])
+        own, loaded = dict(zip(block, map(ex.i64, places), strict=True)), {}
+
+        def held(load: ir.TensorLoad) -> Expr:
+            index = [analyzer.simplify(at) for at in load.indices]
+            # What lies past the edge is dropped, and may have no memory.
+            inside = [tirx.min(at, n - 1) for at, n in zip(index, load.source.shape, strict=True)]
+            load = tirx.BufferLoad(load.source, [*map(analyzer.simplify, inside)])
+            if (key := tvm_ffi.StructuralKey(load)) not in loaded:
+                loaded[key] = code.variable("packed", ex.substitute(load, own))
+            return loaded[key]
+
+        def weight(row: Expr, column: Expr) -> Expr:
+            value = ex.substitute(product.w, {down: row, across: column})
+            value = ex.rewrite(value, (tirx.FloorDiv, tirx.FloorMod), analyzer.simplify)
+            return ex.substitute(ex.rewrite(value, ir.TensorLoad, held), own)
+
+        pieces = [
+            (block[0] * lines + line, block[1] * run + first)
+            for line in range(lines)
+            for first in range(0, run, PIECE)
+        ]
+        values = [[weight(row, column + at) for at in range(PIECE)] for row, column in pieces]
+        for (row, column), piece in zip(pieces, values, strict=True):
+            inside = analyzer.simplify(tirx.all(row < height, column < width))
+            wanted = tirx.all(thread < math.prod(counts), ex.substitute(inside, own))
+            words = [*map(halves.join, piece[::2], piece[1::2])]
+            memory.store_global(ex.substitute(scratch[row, column], own), words, wanted)
+
+
+def _in_a_word(weights: Expr, axis: Var) -> int:
+    """How many weights along `axis` come from one load of the least shared tensor."""
+    indices = [load.indices for load in ex.loads(weights)]
+    divisors = (ex.static(d.b) or 1 for d in ex.find(indices, tirx.FloorDiv) if d.a.same_as(axis))
+    return min((n for n in divisors if n <= _LONGEST_RUN), default=1)
