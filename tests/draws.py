@@ -11,6 +11,7 @@ from tirsched.tir_kernels._spec import KERNELS
 # How large a size may be in the emulator. Any other is a count of a few.
 LARGEST = {"m": 150, "n": 250, "k": 600, "q_len": 150, "kv_len": 300, "seq": 200, "window": 200}
 LARGEST |= {"dim": 256, "v_dim": 256, "page": 64, "split": 256, "z_row": 600, "rope_dim": 64}
+LARGEST |= {"tokens": 70, "hidden": 256, "inner": 160}
 
 
 class Draw(random.Random):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from tirsched._measure.references.gemv import dequantize_q4
+from tirsched._measure.references.weights import dequantize
 from tirsched.tir_kernels import quantize_q4
 
 
@@ -18,7 +18,7 @@ def test_each_weight_is_within_half_a_step(group, dtype):
     weights[0, 0] = 0
     words, scales = map(torch.from_numpy, quantize_q4(weights, group=group, dtype=dtype))
     assert torch.equal(scales.to(getattr(torch, dtype)).to(scales), scales)
-    error = (dequantize_q4(words, scales, torch.float64) - torch.from_numpy(weights)).abs()
+    error = (dequantize([words, scales], torch.float64) - torch.from_numpy(weights)).abs()
     assert (error <= 0.5001 * scales.double().repeat_interleave(group, -1)).all()
 
 

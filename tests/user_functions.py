@@ -5,7 +5,7 @@ import tvm
 from tvm import relax, te, tirx, topi
 from tvm.script import tirx as T
 
-from tirsched._measure.references.gemv import dequantize_q4
+from tirsched._measure.references.weights import dequantize
 
 
 def _linear(x, w, accumulate="float32", name="matmul"):
@@ -89,7 +89,7 @@ def _q4(n, k):
 
 
 def _times_q4(words, scales, x):
-    return x @ dequantize_q4(words, scales.half(), torch.half).to(x).T
+    return x @ dequantize([words, scales.half()], torch.half).to(x).T
 
 
 def dequantised(m, n, k):

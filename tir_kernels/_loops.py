@@ -44,8 +44,8 @@ def clear(tensor: Buffer) -> Stmt:
     return grid(list(tensor.shape), lambda *index: assign(at(tensor, *index), zero))
 
 
-def scratch(name: str, size: int) -> Buffer:
-    return tirx.decl_buffer((size,), "float32", name, scope="local", layout=None)
+def scratch(name: str, size: int, dtype: str = "float32") -> Buffer:
+    return tirx.decl_buffer((size,), dtype, name, scope="local", layout=None)
 
 
 def function(tensors: Sequence[Buffer], buffers: Sequence[Buffer], body: Stmt) -> tirx.PrimFunc:

@@ -14,10 +14,8 @@ from tvm import tirx
 
 from tirsched.tir_kernels._spec import KERNELS
 
-_WORDS: dict[str, Any] = {
-    "none": None,
-    "true": True,
-    "false": False,
+_WORDS: dict[str, Any] = {"none": None, "true": True, "false": False}
+_DTYPES = {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
     "bf16": "bfloat16",
     **dict.fromkeys(("fp32", "f32"), "float32"),
@@ -91,7 +89,7 @@ def _parse(text: str) -> Workload:
         key, equals, value = (part.strip() for part in pair.partition("="))
         if not equals or key in given:
             raise ValueError(f"expected key=value with each key once, got {pair!r}")
-        given[key] = _value(value)
+        given[key] = _value(value, _WORDS if key == "weights" else _WORDS | _DTYPES)
     try:
         arguments = KERNELS[kernel].checked(given)
     except TypeError as error:
@@ -114,10 +112,10 @@ def workload_of(kernel: str, arguments: dict[str, Any]) -> Workload:
     return parse_workload(f"{kernel}:{','.join(pairs)}")
 
 
-def _value(text: str) -> Any:
+def _value(text: str, words: dict[str, Any]) -> Any:
     if re.fullmatch(r"\(.*\)|\[.*\]", text):
-        return tuple(_value(item.strip()) for item in text[1:-1].split(","))
+        return tuple(_value(item.strip(), words) for item in text[1:-1].split(","))
     for number in (int, float):
         with contextlib.suppress(ValueError):
             return number(text)
-    return _WORDS.get(text, text)
+    return words.get(text, text)

@@ -2,6 +2,8 @@
 
 from tirsched._relax.calls import relax_operator as _operator
 from tirsched.tir_kernels._attention import operators as _attention
+from tirsched.tir_kernels._moe import experts as _experts
+from tirsched.tir_kernels._moe import routing as _routing
 from tirsched.tir_kernels._products import gemm as _gemm
 from tirsched.tir_kernels._products import gemv as _gemv
 from tirsched.tir_kernels._products import low_precision as _low
@@ -18,8 +20,10 @@ gemv_q4 = _operator(_gemv.gemv_q4_operator)
 grouped_gemm = _operator(_gemm.grouped_gemm_operator)
 grouped_gemm_fp8 = _operator(_low.grouped_gemm_fp8_operator)
 latent_attention = _operator(_attention.latent_attention_operator)
+moe = _operator(_experts.moe_operator)
 moe_gemv = _operator(_gemv.moe_gemv_operator)
 moe_gemv_q4 = _operator(_gemv.moe_gemv_q4_operator)
+moe_route = _operator(_routing.moe_route_operator)
 paged_attention = _operator(_attention.paged_attention_operator)
 paged_attention_append = _operator(_attention.paged_attention_append_operator)
 ssd = _operator(_scan.ssd_operator)

@@ -223,3 +223,17 @@ class Contraction:
 
 CONTRACTION, LATENT = Contraction(), Latent()
 CHIP, GEMV, GEMM, ATTENTION, SCAN = Chip(), Gemv(), Gemm(), Attention(), Scan()
+
+
+@dataclass(frozen=True)
+class Mixture:
+    traffic: float = 1.1  # memory's time over that at its nominal bandwidth
+    launch_us: float = 2.5  # idle between two kernels
+    latency_bytes: int = 8000  # memory's time doubles if an SM has only these in flight
+    mma_sync: tuple[float, float] = 1.25, 1.9  # its time over the tensor cores' least, on each GPU
+    unpacking_cycles: float = 0.02  # for one weight
+    idle_warps: float = 1.5  # an SM with only this many warps takes twice as long
+    prefetched_bytes: int = 26_000_000  # of the second product's weights, which L2 can keep
+
+
+MIXTURE = Mixture()

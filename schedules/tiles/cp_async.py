@@ -75,7 +75,9 @@ class Pieces:
                 values = [_element_or_zero(source, row, column + at) for at in range(PIECE)]
                 memory.store_shared(address, list(map(halves.join, values[::2], values[1::2])))
 
-    def gather(self, locate: Callable[[Expr], Row], columns: int | None, offset: Value = 0) -> None:
+    def gather(
+        self, locate: Callable[[Expr], Row], columns: Value | None, offset: Value = 0
+    ) -> None:
         """`load` for rows that lie anywhere. All are located first, so that lookups overlap."""
         firsts = range(0, self.tile.rows, self.pass_rows)
         rows = [locate(self.row + first) for first in firsts]

@@ -76,6 +76,12 @@ class Pipeline:
         full = self._full + at.slot * _BARRIER
         code.ptx("mbarrier.arrive.shared::cta.b64", u32(full), pred=self.cta.lane < 1)
 
+    def commit_copies(self, at: PipelineState) -> None:
+        """This producer thread arrives once the `cp.async` that it started have landed."""
+        code.ptx(
+            "cp.async.mbarrier.arrive.noinc.shared::cta.b64", u32(self._full + at.slot * _BARRIER)
+        )
+
     def producer_tail(self, at: PipelineState) -> None:
         """The producer keeps its CTA alive until the peers have freed, and so signalled, all."""
         with code.loop(self.stages if self.multicast_ctas > 1 else 0, "slots", unroll=False):

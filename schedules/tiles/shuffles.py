@@ -50,3 +50,16 @@ def running_sum(value: Expr, lane: Expr) -> tuple[Expr, Expr]:
     for distance in (1, 2, 4, 8, 16):
         code.assign(upto, upto + tirx.Select(lane >= distance, from_before(upto, distance), zero))
     return tirx.Select(lane > 0, from_before(upto, 1), zero), upto
+
+
+def over_warp(operation: str, value: Expr) -> Expr:
+    """The "add", "min" or "max" of every lane's int32, in one instruction."""
+    return code.computed(f"redux_sync.{operation}.s32", "int32", value, ALL_LANES)
+
+
+def sums_before(values: list[Expr], lane: Expr) -> list[Expr]:
+    """For lanes that each hold a run of neighbours: the sum before each, and after the last."""
+    sums = [code.kept(running_sum(code.kept(sum(values[1:], values[0])), lane)[0])]
+    for value in values:
+        sums.append(code.kept(sums[-1] + value))
+    return sums

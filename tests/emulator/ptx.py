@@ -155,10 +155,16 @@ class Instruction:
         self.put(0, np.array([int(word).bit_length() - 1 for word in self.get(1)], np.int32))
 
     def atom(self):
-        memory, offsets = self.address(1)
-        ((old,),) = memory.read(offsets, np.int32)
-        memory.write(offsets, np.array([[old + self.one(2)]], np.int32))
-        self.put(0, old)
+        (memory, offsets), olds = self.address(1), np.zeros(32, np.int32)
+        for lane, offset in reversed([*zip(LANES[self.warp.mask], offsets, strict=True)]):
+            ((olds[lane],),) = memory.read([offset], np.int32)
+            memory.write([offset], np.array([[olds[lane] + self.get(2)[lane]]], np.int32))
+        self.put(0, olds)
+
+    def redux_sync(self):
+        self.whole_warp()
+        combine = np.sum if "add" in self.words else np.min if "min" in self.words else np.max
+        self.put(0, np.int32(combine(self.get(1))))
 
     def shfl_sync(self):
         self.whole_warp()
@@ -235,6 +241,10 @@ class Instruction:
     def cp_async_commit_group(self):
         self.warp.commit("copy")
 
+    def cp_async_wait_all(self):
+        self.warp.commit("copy")
+        self.warp.drain("copy", 0)
+
     def cp_async_wait_group(self):
         self.warp.drain("copy", self.one(0))
 
@@ -292,6 +302,17 @@ class Instruction:
         for barriers, offset in self._mbarriers(0):
             barriers[offset].update(1, self.one(1) if "expect_tx" in self.words else 0)
 
+    def cp_async_mbarrier_arrive(self):
+        copies = self.warp.open.pop("copy", [])
+        for barriers, offset in self._mbarriers(0):
+
+            def land(barrier=barriers[offset]):
+                while copies:
+                    copies.pop()()
+                barrier.update(1)
+
+            barriers[offset].copies.append((land, 0))
+
     def mbarrier_try_wait(self):
         barrier = self.cta.mbarriers[int(self.address(1)[1][0])]
         yield  # lets the other warps run as far ahead as they can
@@ -301,7 +322,8 @@ class Instruction:
                 continue
             land, size = barrier.copies.pop(0)
             land()
-            barrier.update(owed=-size)
+            if size:
+                barrier.update(owed=-size)
         self.cta.cluster.events += 1
         self.put(0, np.uint32(1))
 

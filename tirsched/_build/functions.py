@@ -4,8 +4,6 @@ What remains of a function in its module is the host code. Its kernels join the 
 `external_mods`, where `tvm.compile` finds them.
 """
 
-from tirsched.schedules.core.code import with_host_branches
-import importlib
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,13 +12,14 @@ from typing import Any
 
 import tvm
 from tvm import tirx
-from tvm.target import Target
 from tvm.ir.transform import PassContext
+from tvm.target import Target
 
 from tirsched._build import cache
 from tirsched._build.codegen import Codegen, codegen, signatures_of
 from tirsched._build.progress import building
 from tirsched._targets import present_arch, present_gpu
+from tirsched.schedules.core.code import with_host_branches
 from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.core.rule import TemplateRule, stored_choices
 from tirsched.schedules.core.targets import gpu_for
@@ -63,7 +62,11 @@ def with_ours_built(
     if not ours:
         return mod
     cores, mod = len(os.sched_getaffinity(0)), mod.clone()
-    with codegen(target) as writer, building(len(ours) + 1) as bar, ThreadPoolExecutor(cores) as threads:
+    with (
+        codegen(target) as writer,
+        building(len(ours) + 1) as bar,
+        ThreadPoolExecutor(cores) as threads,
+    ):
         # Each part costs the CUDA compiler a start, so there are no more than cores to run them.
         parts = max(cores // len(ours), 1) if present_gpu() else 1
         job = _Job(target, gpu, schedule, PassContext.current(), writer, parts)
@@ -94,7 +97,11 @@ class _Job:
         """The host function, and then the signatures and the source of each part of its kernels."""
         settings = {
             "opt_level": self.context.opt_level,
-            "disabled_pass": [*map(str, self.context.disabled_pass), *_OF_THE_FINAL_BUILD, *NEEDLESS_PASSES],
+            "disabled_pass": [
+                *map(str, self.context.disabled_pass),
+                *_OF_THE_FINAL_BUILD,
+                *NEEDLESS_PASSES,
+            ],
             "config": dict(self.context.config),
         }
         facts = tvm.ir.save_json(func), choices, str(self.target), self.gpu, settings, self.parts

@@ -49,7 +49,7 @@ def measure_kernel(
 
 
 def _works(name: str, peer: Peer, checker: Checker) -> bool:
-    outputs, exact = checker.outputs(), checker.exact[0]
+    outputs, exact = checker.outputs(), checker.exact[0].double()
     try:
         result = peer.call(*checker.subject.fresh(checker.inputs), *outputs)
     except (ImportError, RuntimeError) as error:

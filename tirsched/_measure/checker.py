@@ -28,8 +28,9 @@ class Checker:
         self.allowed = [allowed_error(p, e) for p, e in zip(self.plain, self.exact, strict=True)]
 
     def outputs(self) -> list[Tensor]:
-        """Filled with NaN, so that an element that is never written shows."""
-        return [torch.full(t.shape, torch.nan, dtype=t.dtype, device=t.device) for t in self.plain]
+        """Filled with NaN or -1, so that an element that is never written shows."""
+        fills = (torch.nan if t.is_floating_point() else -1 for t in self.plain)
+        return [t.new_full(t.shape, fill) for t, fill in zip(self.plain, fills, strict=True)]
 
     def check(self, call: Call, rerun: bool = True) -> float:
         """The first output's relative error norm. Raises `WrongResult`."""
@@ -44,7 +45,8 @@ class Checker:
                 raise WrongResult(f"wrong result: the error is {error:.3g}, over {allowed:.3g}")
             if not torch.equal(got, again):
                 raise WrongResult("wrong result: two runs differ")
-        return float((first[0] - self.exact[0]).norm() / self.exact[0].norm().clamp_min(1e-300))
+        exact = self.exact[0].double()
+        return float((first[0] - exact).norm() / exact.norm().clamp_min(1e-300))
 
 
 def largest_error(got: Tensor, exact: Tensor) -> float:
@@ -53,5 +55,7 @@ def largest_error(got: Tensor, exact: Tensor) -> float:
 
 
 def allowed_error(plain: Tensor, exact: Tensor) -> float:
+    if not plain.is_floating_point():
+        return 0.0
     largest = float(exact.nan_to_num(0, 0, 0).abs().max()) if exact.numel() else 0.0
     return 2 * largest_error(plain, exact) + torch.finfo(plain.dtype).eps / 2 * largest

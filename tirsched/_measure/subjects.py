@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from tirsched._measure.peers import attention, low_precision, paged, products, scan
+from tirsched._measure.peers import attention, low_precision, moe, paged, products, scan
 from tirsched._measure.peers.peer import Peer
 from tirsched._measure.references.attention import Attention, LatentAttention
 from tirsched._measure.references.gemm import Gemm, GroupedGemm
 from tirsched._measure.references.gemv import Gemv, MoeGemv
 from tirsched._measure.references.low_precision import GemmFp8, GemmInt4
+from tirsched._measure.references.moe import Moe, MoeRoute
 from tirsched._measure.references.scan import ChunkScan, Ssd, SsdStep
 from tirsched._measure.references.subject import Subject
 from tirsched._workload import Workload
@@ -29,6 +30,8 @@ SUBJECTS: dict[str, tuple[type[Subject], Peers]] = {
     "grouped_gemm": (GroupedGemm, products.of_grouped_gemm),
     "gemv": (Gemv, products.of_gemv),
     "gemv_q4": (Gemv, products.of_gemv),
+    "moe": (Moe, moe.of_moe),
+    "moe_route": (MoeRoute, moe.of_routing),
     "moe_gemv": (MoeGemv, products.of_moe_gemv),
     "moe_gemv_q4": (MoeGemv, products.of_moe_gemv),
 }

@@ -25,6 +25,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     bool: "bool",
+    int: "int",
     str: "str",
     int | None: "int?",
     float | None: "float?",

@@ -6,9 +6,10 @@ from torch.nn.functional import grouped_mm
 
 from tirsched._measure.peers.dlight import expert_bound_gemv, half_sum_gemv, stock_build
 from tirsched._measure.peers.low_precision import marlin
-from tirsched._measure.peers.peer import Peer
+from tirsched._measure.peers.peer import Peer, prepared
 from tirsched._measure.references.gemm import Gemm, GroupedGemm
 from tirsched._measure.references.gemv import Gemv, MoeGemv
+from tirsched._measure.references.weights import dequantize
 
 
 def of_gemv(subject: Gemv, ampere_form: bool) -> dict[str, Peer]:
@@ -24,7 +25,10 @@ def of_moe_gemv(subject: MoeGemv, ampere_form: bool) -> dict[str, Peer]:
 
 
 def of_gemm(subject: Gemm, ampere_form: bool) -> dict[str, Peer]:
-    return {"cublas": Peer(lambda x, w, out: torch.matmul(x, subject.right(w), out=out))}
+    def widened(x: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+        return x, subject.right(dequantize(rest[:-1], x.dtype)), rest[-1]
+
+    return {"cublas": Peer(prepared(widened, lambda x, w, out: torch.matmul(x, w, out=out)))}
 
 
 def of_grouped_gemm(subject: GroupedGemm, ampere_form: bool) -> dict[str, Peer]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tirsched._measure.references.subject import Subject
+from tirsched._measure.references.weights import dequantize, random_weights
 
 
 def by_group(x: Tensor, w: Tensor, counts: Tensor) -> Tensor:
@@ -29,13 +30,16 @@ class _Dense(Subject):
 class Gemm(_Dense):
     def inputs(self) -> list[Tensor]:
         batch = [] if self.arguments["batch"] == 1 else [self.arguments["batch"]]
-        return [
-            self.normal(*batch, self.arguments["m"], self.arguments["k"]),
-            self._weights(*batch),
-        ]
+        m, n, k, kind = (self.arguments[name] for name in (*"mnk", "weights"))
+        x = self.normal(*batch, m, k)
+        return (
+            [x, *random_weights(self, kind, 0, *batch, n, k)]
+            if kind
+            else [x, self._weights(*batch)]
+        )
 
     def compute(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-        return [inputs[0].to(dtype) @ self.right(inputs[1].to(dtype))]
+        return [inputs[0].to(dtype) @ self.right(dequantize(inputs[1:], dtype))]
 
 
 class GroupedGemm(_Dense):

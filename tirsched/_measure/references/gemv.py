@@ -6,12 +6,7 @@ import torch
 from torch import Tensor
 
 from tirsched._measure.references.subject import Subject
-
-
-def dequantize_q4(words: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    pairs = words.view(torch.uint8)
-    levels = torch.stack([pairs & 15, pairs >> 4], dim=-1).to(dtype) - 7
-    return (levels.reshape(*scales.shape, -1) * scales.to(dtype)[..., None]).flatten(-2)
+from tirsched._measure.references.weights import dequantize, random_weights
 
 
 class _Weighted(Subject):
@@ -20,15 +15,12 @@ class _Weighted(Subject):
         if group is None:
             shape = (k, n) if self.arguments.get("layout") == "kn" else (n, k)
             return [self.normal(*leading, *shape, scale=k**-0.5)]
-        pairs = torch.empty((*leading, n, k // 2), dtype=torch.uint8, device=self.device)
-        scales = (self.normal(*leading, n, k // group, scale=0.2) + 1) * (k**-0.5 / 4)
-        scales *= self.normal(*scales.shape).sign()  # so that the weights' mean is zero
-        return [pairs.random_(0, 256, generator=self.generator).view(torch.uint32), scales]
+        return random_weights(self, "q4", group, *leading, n, k)
 
     def matrix(self, weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """The weights as [k, n]."""
         if len(weights) == 2:
-            return dequantize_q4(weights[0], weights[1], dtype).T
+            return dequantize(weights, dtype).T
         return (
             weights[0].to(dtype) if self.arguments.get("layout") == "kn" else weights[0].to(dtype).T
         )

@@ -1,0 +1,1 @@
+"""A mixture-of-experts layer: the routing, and the experts' gated products."""
