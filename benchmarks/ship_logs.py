@@ -27,6 +27,13 @@ KEPT = 3  # records of each problem
 NOTHING = tirx.Evaluate(0)
 
 
+def rows_for(gpu: str) -> list[str]:
+    """The benchmarks' workloads that it runs: Ampere has no products in fp8."""
+    texts = [text for path in sorted(HERE.glob("*.txt")) for text in path.read_text().split()]
+    in_fp8 = [t for t in texts if t.startswith("gemm") and ("fp8" in t or "float8" in t)]
+    return [text for text in texts if gpu == "h100" or text not in in_fp8]
+
+
 def best_records(folder: Path) -> dict[str, list[Record]]:
     """Of each problem, the fastest first."""
     records = read_records(folder)
@@ -72,10 +79,7 @@ def main() -> None:
 
     work = HERE.parent / "build" / f"{arguments.gpu}_logs"  # kept, so that a second run resumes
     work.mkdir(parents=True, exist_ok=True)
-    texts = [
-        text for text in (HERE / "workloads.txt").read_text().split() if arguments.only in text
-    ]
-    texts = [text for text in texts if not (ampere and ("fp8" in text or "float8" in text))]
+    texts = [text for text in rows_for(arguments.gpu) if arguments.only in text]
     for model in (name for name in TUNED if arguments.only in name):
         texts.append(str(work / f"{model}.json"))
         Path(texts[-1]).write_text(tvm.ir.save_json(module_of(model)))

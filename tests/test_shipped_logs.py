@@ -18,7 +18,7 @@ from tirsched.schedules.core.rule import choose
 
 sys.path.append(str(ROOT / "benchmarks"))
 import models
-from ship_logs import KEPT, ship
+from ship_logs import KEPT, rows_for, ship
 
 SHIPPED = ROOT / "tuning_logs"
 SHARES = 6  # of the workloads; CI has time for one
@@ -34,11 +34,6 @@ def test_they_load_in_stock_tvm(name, arch):
         assert run["arch"] == arch
         assert name.upper() in run["gpu"] or "ranked on" in run["note"]
     assert len(stock_records(SHIPPED / name)) == len(read_records(SHIPPED / name)) > 100
-
-
-def rows_for(name):
-    texts = (ROOT / "benchmarks" / "workloads.txt").read_text().split()
-    return [text for text in texts if name == "h100" or not ("fp8" in text or "float8" in text)]
 
 
 @pytest.mark.parametrize("name", NAMED)

@@ -13,7 +13,7 @@ from tirsched._measure.references.subject import Subject
 
 _FEW_ROWS = 64  # Marlin and tinygemm are made for decoding
 _MARLIN_GROUP = 128
-_UINT4_LESS_8 = 1125899907892224  # the id of vLLM's `scalar_types.uint4b8`
+UINT4_LESS_8 = 1125899907892224  # the id of vLLM's `scalar_types.uint4b8`
 
 
 def of_fp8(subject: GemmFp8, ampere_form: bool) -> dict[str, Peer]:
@@ -79,7 +79,7 @@ def marlin(subject: Subject) -> dict[str, Peer]:
     def call(x: Tensor, words: Tensor, scales: Tensor) -> Tensor:
         tensors = x, None, words, None, scales, None, None, None, None, None, locks
         # The whole sum is there; no atomic additions; a float32 reduction; no float zeros.
-        return torch.ops._C.marlin_gemm(*tensors, _UINT4_LESS_8, m, n, k, True, False, True, False)
+        return torch.ops._C.marlin_gemm(*tensors, UINT4_LESS_8, m, n, k, True, False, True, False)
 
     return {"marlin": Peer(prepared(own, call), same_result=False)}
 
