@@ -34,6 +34,8 @@ def zeros(shape, **options):
         f"ssd:{SCAN},seq=None,final_states=1,packed=zeros",
         f"chunk_scan:{SCAN},seq=None,chunk=64",
         f"ssd_step:{SCAN}",
+        pytest.param("moe:tokens=None,experts=2,top_k=2,hidden=8,inner=8", marks=pytest.mark.slow),
+        "moe_route:tokens=None,experts=2,top_k=1",
     ],
 )
 def test_each_symbolic_size_may_be_zero(text, device):

@@ -40,6 +40,11 @@ FAMILIES = {
         "grouped_gemm_fp8:groups=3,m=8,n=136,k=256",
         "gemm_int4:m=1000,n=2120,k=1152,dtype=float8_e4m3fn",
     ],
+    "mixture": [
+        "moe_route:tokens=5,experts=40,top_k=3,bias=1,groups=4,top_groups=2",
+        "moe:tokens=1,experts=9,top_k=2,hidden=72,inner=40,bias=1",
+        "moe:tokens=300,experts=3,top_k=2,hidden=160,inner=96,weights=mxfp4,interleaved=1",
+    ],
     "grouped": ["grouped_gemm:groups=3,m=70,n=136,k=72", "gemm:m=33,n=35,k=37"],
 }
 

@@ -17,7 +17,6 @@ from tirsched.schedules.moe.tile import (
     Gather,
     Scales,
     first_stage,
-    prefetch_scale,
     start_sums,
     store,
 )
@@ -30,6 +29,7 @@ from tirsched.schedules.tiles.roles import WarpRoles
 from tirsched.tir_kernels._integers import ceil_div
 
 PRODUCER_REGISTERS = 56  # it keeps the place of each row that it gathers
+_SECTOR_DEPTH = 512  # the fewest weights whose scales fill 32 bytes
 
 
 def at_once(config: Tiles) -> int:
@@ -88,11 +88,9 @@ class _Kernel:
         pieces = Pieces(self.right, thread, wgmma.WARPGROUP)
         with self.tiles.each(self.stride) as tile:
             tokens = Gather.of_tokens(pieces, self.product, tile)
-            for first in range(0, self.config.rows * weights.format.packed, wgmma.WARPGROUP):
-                prefetch_scale(
-                    weights, tile.expert, weights.tile_row(tile.column, first + thread), 0
-                )
             with code.loop(self.steps, "step", unroll=False) as step:
+                if weights.format.packed:
+                    self._prefetch_scales(tile, step * self.config.depth)
                 self.pipeline.wait_empty(at)
                 with code.when(self.roles.warp == 0), launch.one_lane():
                     full = self.pipeline.expect_bytes(at, self.left.size)
@@ -102,6 +100,14 @@ class _Kernel:
                 at.advance()
         self.pipeline.producer_tail(at)
         code.ptx("cp.async.wait_all")
+
+    def _prefetch_scales(self, tile: scheduler.Tile, first: Expr) -> None:
+        weights, turns = self.weights, 2 * self.config.warpgroups
+        with code.when(first % _SECTOR_DEPTH < 1), code.loop(turns, "turn", unroll=False) as turn:
+            row = weights.tile_row(tile.column, turn // 2 * WARPGROUP_ROWS + self.cta.thread)
+            depth = tirx.min(first + turn % 2 * _SECTOR_DEPTH, weights.k - 1)
+            scale = weights.scale(tile.expert, code.kept(row), code.kept(depth))
+            code.ptx("prefetch.global.L2", tirx.address_of(scale))
 
     def _load_weights(self, tile: scheduler.Tile, step: Expr, offset: Expr, full: Expr) -> None:
         cluster, parts = self.config.cluster, self.weights.parts
@@ -148,13 +154,13 @@ class _Kernel:
         with code.loop(self.steps, "step", unroll=False) as step:
             offset = code.kept(at.slot * self.size)
             right = self.right.moved(offset)
-            if packed:
-                unpacked.scales = scales.of_step(step)
             for first in range(0, depth, each):
                 # Only the first wait takes time. The others are branches, without which ptxas
                 # would serialise the products.
                 self.pipeline.wait_full(at)
                 publish_to_products(first == 0)
+                if packed and first == 0:  # after the fence, which would wait for these loads
+                    unpacked.scales = scales.of_step(step)
                 if packed:
                     steps = range(first // 16, (first + each) // 16)
                     slices = [unpacked.read(one, offset, unpacked.empty()) for one in steps]

@@ -78,7 +78,8 @@ def candidates(problem: Problem, gpu: Gpu) -> list[Config]:
     depths = (128, 256, 64) if problem.weights.packed else (64,)
     forms = [(0, 1), *[(1, 1), (1, 2)] * gpu.hopper]
     for tokens, warpgroups, depth, form in itertools.product(_TOKENS, (2, 1), depths, forms):
-        shape = Tiles(tokens, warpgroups, depth, 2, *form, narrower=2 * (form[0] and tokens > 96))
+        narrower = 2 * (tokens > 96 and not problem.weights.packed)
+        shape = Tiles(tokens, warpgroups, depth, 2, *form, narrower=narrower * form[0])
         most = _MOST_STAGES if shape.tma else 4
         staged = (dataclasses.replace(shape, stages=stages) for stages in range(most, 1, -1))
         configs += [config for config in staged if fits(problem, config, gpu)][: 2 - shape.tma]

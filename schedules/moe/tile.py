@@ -18,8 +18,6 @@ from tirsched.schedules.tiles.shared import ALIGNMENT, SharedTile
 from tirsched.schedules.tiles.shuffles import from_lane
 from tirsched.tir_kernels._integers import ceil_div
 
-_PREFETCHED_DEPTH = 768  # of scales, ahead of their use
-
 
 def first_stage(cta: launch.Cta, weights: Weights, config: Tiles) -> tuple[SharedTile, SharedTile]:
     """Its weights and its tokens."""
@@ -29,28 +27,33 @@ def first_stage(cta: launch.Cta, weights: Weights, config: Tiles) -> tuple[Share
 
 
 class Gather:
-    """Copies rows that lie anywhere. `locate` gives each one's place, or -1, once for all steps."""
+    """Copies `count` rows that lie anywhere. `locate` gives their places, once for all steps."""
 
     def __init__(
-        self, pieces: Pieces, locate: Callable[[Expr], Expr], matrix: Matrix, columns: Value
+        self,
+        pieces: Pieces,
+        locate: Callable[[Expr], Expr],
+        matrix: Matrix,
+        columns: Value,
+        count: Expr | None = None,
     ) -> None:
-        self._pieces, self._matrix, self._columns = pieces, matrix, columns
+        self._pieces, self._matrix, self._columns, self._count = pieces, matrix, columns, count
         firsts = range(0, pieces.tile.rows, pieces.pass_rows)
-        self._rows = [code.kept(locate(pieces.row + first)) for first in firsts]
+        self._rows = [code.variable("row", ex.u32(locate(pieces.row + first))) for first in firsts]
 
     @staticmethod
     def of_tokens(pieces: Pieces, product: Grouped, tile: Tile) -> "Gather":
         def locate(row: Expr) -> Expr:
-            return tirx.if_then_else(row < tile.count, product.source(tile.first + row), -1)
+            return tirx.if_then_else(row < tile.count, product.source(tile.first + row), 0)
 
-        return Gather(pieces, locate, product.x, product.weights.k)
+        return Gather(pieces, locate, product.x, product.weights.k, tile.count)
 
     def start(self, step: Expr, offset: Value) -> None:
-        first, rows = code.kept(step * self._pieces.tile.columns), iter(self._rows)
+        first, places = code.kept(step * self._pieces.tile.columns), iter(self._rows)
 
-        def located(_: Expr) -> Row:
-            row = next(rows)
-            return Row(row >= 0, lambda column: self._matrix(tirx.max(row, 0), first + column))
+        def located(row: Expr) -> Row:
+            place, exists = next(places), ex.all_of([self._count is None or row < self._count])
+            return Row(exists, lambda column: self._matrix(place, first + column))
 
         self._pieces.gather(located, self._columns - first, offset)
 
@@ -88,16 +91,7 @@ class Scales:
                 leader = self._lane // 4 * 4
                 words = [from_lane(words[g // 4], leader + g % 4) for g in range(self._groups)]
             lines.append(words)
-        own = self._rows[0]
-        for index, row in enumerate(self._rows[1:], 1):
-            own = tirx.Select(self._lane % 4 == index, row, own)
-        prefetch_scale(weights, self._expert, own, first + _PREFETCHED_DEPTH)
         return lines
-
-
-def prefetch_scale(weights: Weights, expert: Expr, row: Expr, depth: Value) -> None:
-    scale = weights.scale(expert, code.kept(row), tirx.min(ex.i32(depth), weights.k - 1))
-    code.ptx("prefetch.global.L2", tirx.address_of(scale))
 
 
 def start_sums(weights: Weights, sums: Fragment, tile: Tile) -> None:
