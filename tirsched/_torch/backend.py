@@ -23,6 +23,7 @@ from tirsched._report import report
 from tirsched._targets import detected
 from tirsched._torch.aten.decompositions import decompositions
 from tirsched._torch.importer import Refused, import_graph, obstacle, tensors_of
+from tirsched._torch.mixture.rewrite import fuse_mixtures
 from tirsched._torch.operator import NAMESPACE
 from tirsched._torch.partition import partitioned, symbols_of
 
@@ -105,6 +106,7 @@ def _tensors(*nodes: fx.Node) -> list[Tensor]:
 
 
 def _compiled(module: fx.GraphModule, options: _Options) -> Callable[..., Any]:
+    fuse_mixtures(module.graph, may_transpose=lambda _: False)  # the weights are the model's own
     calls = [node for node in module.graph.nodes if node.op == "call_function"]
     devices = [tensor.device for tensor in _tensors(*calls)]
     device = next((one for one in devices if one.type == "cuda"), torch.device("cpu"))

@@ -18,6 +18,7 @@ from tirsched._torch.aten.call import Call, dtype_name, is_tensor, shape_of, typ
 from tirsched._torch.aten.decompositions import decompositions
 from tirsched._torch.aten.elements import is_empty, is_float
 from tirsched._torch.aten.sizes import SYMBOLIC, Sizes
+from tirsched._torch.mixture.rewrite import fuse_mixtures
 from tirsched._torch.operator import NAMESPACE
 from tirsched.tir_kernels._operator import OPERATORS
 
@@ -73,11 +74,21 @@ def import_program(program: torch.export.ExportedProgram, params_as_input: bool)
         for node in [node for node in graph.nodes if _name(node).startswith(_NO_EFFECT)]:
             graph.erase_node(node)
         graph.eliminate_dead_code()
+    stored = _with_mixtures_fused(program)
     calls = [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
     if missing := sorted({_name(node) for node in calls if not _is_known(node)}):
         raise ValueError(f"program uses operators that TVM cannot import: {', '.join(missing)}")
     pure = not any(_name(node).startswith("_assert_async") for node in calls)
-    return _Importer().module(program, params_as_input, pure)
+    return _Importer().module(program, stored, params_as_input, pure)
+
+
+def _with_mixtures_fused(program: torch.export.ExportedProgram) -> dict[str, Any]:
+    """Returns the stored tensors, as the graph now takes them."""
+    stored = {**program.constants, **program.state_dict}
+    targets = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
+    for node in fuse_mixtures(program.graph, lambda node: targets.get(node.name) in stored):
+        stored[targets[node.name]] = stored[targets[node.name]].mT
+    return stored
 
 
 def _name(node: fx.Node) -> str:
@@ -91,7 +102,7 @@ def _is_known(node: fx.Node) -> bool:
         or isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
         or name.startswith("_assert_async")
         or namespace == NAMESPACE
-        or (namespace in ("aten", "prims") and name in CONVERTERS)
+        or (namespace in ("aten", "prims", "transformers") and name in CONVERTERS)
     )
 
 
@@ -111,9 +122,13 @@ class _Importer:
         self.builder, self.sizes = relax.BlockBuilder(), Sizes()
 
     def module(
-        self, program: torch.export.ExportedProgram, params_as_input: bool, pure: bool
+        self,
+        program: torch.export.ExportedProgram,
+        stored: dict[str, Any],
+        params_as_input: bool,
+        pure: bool,
     ) -> tvm.IRModule:
-        nodes, stored = program.graph.find_nodes(op="placeholder"), program.state_dict
+        nodes = program.graph.find_nodes(op="placeholder")
         specs = dict(zip(nodes, program.graph_signature.input_specs, strict=True))
         inputs, weights, values = [], {}, {}
         # Plain symbols are read from the inputs before the sizes that derive from them.
@@ -132,9 +147,7 @@ class _Importer:
             elif spec.kind == InputKind.PARAMETER and params_as_input:
                 weights[values.setdefault(node, self._parameter(node))] = stored[spec.target]
             else:
-                data = (
-                    stored[spec.target] if spec.target in stored else program.constants[spec.target]
-                )
+                data = stored[spec.target]
                 values[node] = (
                     relax.const(_shared(data.cpu())) if data.numel() else self._empty(data)
                 )

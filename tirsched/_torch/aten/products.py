@@ -10,9 +10,12 @@ from tvm.relax import op
 from tvm.tirx import Expr
 
 from tirsched._relax.attention import attend
+from tirsched._relax.calls import emit
 from tirsched._torch.aten import elements as el
 from tirsched._torch.aten.call import Call, converts, shape_of, type_of
 from tirsched._torch.aten.pointwise import pointwise
+from tirsched.tir_kernels._operator import OPERATORS
+from tirsched.tir_kernels._options import HALF_DTYPES
 
 _SWAP_HEADS = [0, 2, 1, 3]
 
@@ -48,6 +51,38 @@ def _addmm(call: Call, bias: Any, x: relax.Expr, w: relax.Expr, *factors: Any) -
 def _linear(call: Call, x: relax.Expr, w: relax.Expr, bias: relax.Expr | None) -> relax.Expr:
     columns = call.emit(op.permute_dims(w, [1, 0])) if w.ty.ndim == 2 else w
     return _finished(call, _sums(call, x, columns), bias)
+
+
+@converts("_grouped_mm grouped_mm_fallback")  # the second is transformers' own
+def _grouped(call: Call, x: relax.Expr, w: relax.Expr, ends: Any, *rest: Any) -> relax.Expr:
+    if (x.ty.ndim, w.ty.ndim) != (2, 3) or any(one is not None for one in rest):
+        raise ValueError("it must multiply runs of rows by matrices, with no bias or out_dtype")
+    groups, depth, _ = shape_of(w)
+    if call.dtype in HALF_DTYPES and all(isinstance(n, tirx.IntImm) for n in shape_of(w)):
+
+        def count(at: el.Index, ends: te.Tensor) -> Expr:
+            before = tirx.if_then_else(at[0] > 0, ends(at[0] - 1), el.constant(0, str(ends.dtype)))
+            return el.cast(ends(*at) - before, "int32")
+
+        counts, stored = call.compute(count, ends, shape=[groups]), _before(call, w, [0, 2, 1])
+        weights, layout = (w, "kn") if stored is None else (stored, "nk")
+        return emit(call.builder, OPERATORS["grouped_gemm"], x, weights, counts, layout=layout)[0]
+
+    def group(at: el.Index, ends: te.Tensor) -> Expr:
+        each = te.reduce_axis((el.i64(0), groups), "g")
+        return te.sum(el.cast(el.i64(ends(each.var)) <= at[0], "int64"), [each])
+
+    def element(at: el.Index, x: te.Tensor, w: te.Tensor, of_row: te.Tensor) -> Expr:
+        k, own, wide = (
+            te.reduce_axis((el.i64(0), depth), "k"),
+            of_row(at[0]),
+            el.working_type(call.dtype),
+        )
+        term = el.cast(x(at[0], k.var), wide) * el.cast(w(own, k.var, at[1]), wide)
+        return te.sum(tirx.if_then_else(own < groups, term, el.constant(0, wide)), [k])
+
+    of_row = call.compute(group, ends, shape=call.shape[:1])
+    return call.cast(call.compute(element, x, w, of_row), call.dtype)
 
 
 @converts("convolution")
@@ -119,8 +154,12 @@ def _attention(call: Call, q: relax.Expr, k: relax.Expr, v: relax.Expr, *rest: A
 
 def _heads_swapped(call: Call, tensor: relax.Expr) -> relax.Expr:
     """Models swap the axes for PyTorch's sake, and our kernel takes them as they were."""
+    before = _before(call, tensor, _SWAP_HEADS)
+    return call.emit(op.permute_dims(tensor, _SWAP_HEADS)) if before is None else before
+
+
+def _before(call: Call, tensor: relax.Expr, axes: list[int]) -> relax.Expr | None:
+    """What it was made from, if that was by this permutation."""
     made: Any = isinstance(tensor, relax.Var) and call.builder.lookup_binding(tensor)
     permuted = isinstance(made, relax.Call) and made.op == Op.get("relax.permute_dims")
-    if permuted and list(map(int, made.attrs.axes or ())) == _SWAP_HEADS:
-        return made.args[0]
-    return call.emit(op.permute_dims(tensor, _SWAP_HEADS))
+    return made.args[0] if permuted and list(map(int, made.attrs.axes or ())) == axes else None

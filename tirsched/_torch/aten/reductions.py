@@ -131,6 +131,24 @@ def _sort(call: Call, x: relax.Expr, stable: Any, dim: int, descending: bool) ->
 converts("sort")(lambda call, x, dim, descending: _sort(call, x, True, dim, descending))
 
 
+@converts("histc")
+def _histogram(call: Call, x: relax.Expr, bins: int, least: float, most: float) -> relax.Expr:
+    if not least < most or (call.dtype != el.working_type(call.dtype) and el.is_float(call.dtype)):
+        raise ValueError("it must have a min below its max, and values that are not 16-bit floats")
+    if el.is_empty(shape_of(x)):
+        return call.full(0)
+    wide = call.dtype if el.is_float(call.dtype) else "float64"
+
+    def count(at: el.Index, x: te.Tensor) -> Expr:
+        each = te.reduce_axis((el.i64(0), x.shape[0]), "k")
+        value, low, high = (el.cast(one, wide) for one in (x(each.var), least, most))
+        place = tirx.min(el.cast((value - low) * bins / (high - low), "int64"), bins - 1)
+        inside = tirx.all(el.at_most(low, value), el.at_most(value, high), place == at[0])
+        return te.sum(el.cast(inside, "int32"), [each])
+
+    return call.cast(call.compute(count, call.reshape(x, [math.prod(shape_of(x))])), call.dtype)
+
+
 @converts("bucketize.Tensor")
 def _bucketize(call: Call, x: relax.Expr, bounds: relax.Expr, narrow: bool, right: bool) -> Any:
     common = dtype_name(torch.result_type(*call.examples))
