@@ -1,4 +1,4 @@
-"""A Llama-family model on TVM's paged KV cache, in float16 or with int4 weights."""
+"""Llama, Mixtral or Qwen3-MoE on TVM's paged KV cache, in float16 or with int4 weights."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,49 +6,48 @@ from typing import Any
 import torch
 import tvm
 import tvm_ffi
+from feed_forward import Gated, Linear, Mixture, quantized
 from language_model import DTYPE, PACKED, LanguageModel, Weights, last_row, product
 from tvm import relax
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache, RopeMode, TIRPagedKVCache
 
-from tirsched import relax_ops, tir_kernels
-
-GROUP = 32
-PROJECTIONS = ("qkv", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down")
-
-
-class Linear(nn.Module):
-    def __init__(self, k: int, n: int, int4: bool) -> None:
-        self.weight = nn.Parameter((n, k // 8), "uint32") if int4 else nn.Parameter((n, k), DTYPE)
-        self.scales = nn.Parameter((n, k // GROUP), DTYPE) if int4 else None
-
-    def forward(self, x: nn.Tensor) -> nn.Tensor:
-        if self.scales is None:
-            return product(x, self.weight).astype(DTYPE)
-        return relax_ops.gemv_q4(x, self.weight, self.scales)
+ROPE_TYPES = "default", "llama3"
 
 
 class Layer(nn.Module):
     def __init__(self, config: Any, int4: bool) -> None:
-        self.heads, self.dim = config.num_attention_heads, config.head_dim
-        hidden, inner = config.hidden_size, config.intermediate_size
-        self.norms = nn.ModuleList([norm(config), norm(config)])
+        self.heads, self.dim, hidden = (
+            config.num_attention_heads,
+            head_dim(config),
+            config.hidden_size,
+        )
+        self.ends = [self.heads, self.heads + config.num_key_value_heads]  # of Q's heads, and K's
+        self.norms = nn.ModuleList([norm(config, hidden), norm(config, hidden)])
+        count = 2 if config.model_type == "qwen3_moe" else 0
+        self.head_norms = nn.ModuleList([norm(config, self.dim) for _ in range(count)])
         self.qkv = Linear(hidden, (self.heads + 2 * config.num_key_value_heads) * self.dim, int4)
         self.out = Linear(self.heads * self.dim, hidden, int4)
-        self.gate, self.up = Linear(hidden, inner, int4), Linear(hidden, inner, int4)
-        self.down = Linear(inner, hidden, int4)
+        self.mlp = (Gated if config.model_type == "llama" else Mixture)(config, int4)
 
     def forward(self, x: nn.Tensor, cache: PagedKVCache, index: int) -> nn.Tensor:
         qkv, tokens = self.qkv(self.norms[0](x)), x.shape[0]
         qkv = qkv.reshape(1, tokens, qkv.shape[1] // self.dim, self.dim)
+        if len(self.head_norms):
+            q, k, v = nn.split(qkv, self.ends, axis=2)
+            qkv = nn.concat([self.head_norms[0](q), self.head_norms[1](k), v], dim=2)
         attended = cache.attention_with_fused_qkv(index, qkv, self.heads, self.dim**-0.5)
         x += self.out(attended.reshape(tokens, self.heads * self.dim))
-        normed = self.norms[1](x)
-        return x + self.down(nn.silu(self.gate(normed)) * self.up(normed))
+        return x + self.mlp(self.norms[1](x))
 
 
-def norm(config: Any) -> nn.RMSNorm:
-    return nn.RMSNorm(config.hidden_size, -1, config.rms_norm_eps, bias=False, dtype=DTYPE)
+def head_dim(config: Any) -> int:
+    given = getattr(config, "head_dim", None)
+    return int(given or config.hidden_size // config.num_attention_heads)
+
+
+def norm(config: Any, width: int) -> nn.RMSNorm:
+    return nn.RMSNorm(width, -1, config.rms_norm_eps, bias=False, dtype=DTYPE)
 
 
 class Network(nn.Module):
@@ -56,7 +55,7 @@ class Network(nn.Module):
         self.config, self.target, self.context = config, target, context
         self.embedding = nn.Embedding(config.vocab_size, config.hidden_size, DTYPE)
         self.layers = nn.ModuleList([Layer(config, int4) for _ in range(config.num_hidden_layers)])
-        self.norm = norm(config)
+        self.norm = norm(config, config.hidden_size)
         self.head = nn.Parameter((config.vocab_size, config.hidden_size), DTYPE)
 
     def prefill(self, ids: nn.Tensor, cache: PagedKVCache) -> nn.Tensor:
@@ -80,8 +79,8 @@ class Network(nn.Module):
             num_hidden_layers=len(self.layers),
             num_attention_heads=config.num_attention_heads,
             num_key_value_heads=config.num_key_value_heads,
-            qk_head_dim=config.head_dim,
-            v_head_dim=config.head_dim,
+            qk_head_dim=head_dim(config),
+            v_head_dim=head_dim(config),
             mla_original_qk_head_dim=0,
             mla_original_v_head_dim=0,
             rope_mode=RopeMode.NORMAL,
@@ -89,7 +88,7 @@ class Network(nn.Module):
             rope_theta=float(rope["rope_theta"]),
             rope_scaling={} if rope["rope_type"] == "default" else rope,
             rope_ext_factors=relax.prim_value(0),
-            rotary_dim=config.head_dim,
+            rotary_dim=head_dim(config),
             enable_disaggregation=False,
             dtype=DTYPE,
             target=self.target,
@@ -100,9 +99,10 @@ class Llama(LanguageModel):
     def __init__(
         self, config: Any, target: tvm.target.Target, context: int = 2048, int4: bool = False
     ) -> None:
-        if config.attention_bias or config.mlp_bias or config.hidden_act != "silu":
-            raise ValueError("config must describe a Llama with SiLU and no biases")
-        if config.rope_parameters["rope_type"] not in ("default", "llama3"):
+        others = "attention_bias", "mlp_bias", "sliding_window", "mlp_only_layers"
+        if any(getattr(config, name, None) for name in others) or config.hidden_act != "silu":
+            raise ValueError(f"config must have SiLU, and none of {', '.join(others)}")
+        if config.rope_parameters["rope_type"] not in ROPE_TYPES:
             raise ValueError(f"rope_type must be default or llama3, got {config.rope_parameters}")
         super().__init__(target)
         self.config, self.int4, self.context = config, int4, context
@@ -116,19 +116,24 @@ class Llama(LanguageModel):
 
     def convert(self, state_dict: Weights) -> Iterator[torch.Tensor]:
         def weight(name: str) -> torch.Tensor:
-            if name.endswith("qkv_proj"):
-                return torch.cat([weight(name.replace("qkv", f"self_attn.{p}")) for p in "qkv"])
-            return state_dict[f"{name}.weight"].half()
+            return state_dict[name if name in state_dict else f"{name}.weight"].half()
+
+        def stored(*matrices: torch.Tensor) -> Iterator[torch.Tensor]:
+            for matrix in matrices:
+                yield from quantized(matrix) if self.int4 else [matrix]
 
         yield weight("model.embed_tokens")
         for layer in (f"model.layers.{index}" for index in range(self.config.num_hidden_layers)):
             yield from (weight(f"{layer}.{name}_layernorm") for name in ("input", "post_attention"))
-            for matrix in (weight(f"{layer}.{name}_proj") for name in PROJECTIONS):
-                if self.int4:
-                    parts = tir_kernels.quantize_q4(matrix.cpu().numpy(), group=GROUP)
-                    yield from map(torch.from_numpy, parts)
-                else:
-                    yield matrix
+            if self.config.model_type == "qwen3_moe":
+                yield from (weight(f"{layer}.self_attn.{name}_norm") for name in "qk")
+            *qkv, out = (weight(f"{layer}.self_attn.{name}_proj") for name in "qkvo")
+            yield from stored(torch.cat(qkv), out)
+            names = ["gate", "up", "down"]
+            if self.config.model_type != "llama":
+                yield weight(f"{layer}.mlp.gate")
+                names = ["experts.gate_up", "experts.down"]
+            yield from stored(*(weight(f"{layer}.mlp.{name}_proj") for name in names))
         yield from map(weight, ("model.norm", "lm_head"))
 
     def reset(self) -> None:

@@ -28,7 +28,8 @@ from tvm.relax.frontend.nn.llm import kv_cache
 from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache, RopeMode, TIRPagedKVCache
 
 import tirsched
-from tirsched._relax.cache import LEFT, replace_cache_attention
+from tirsched._relax.cache import replace_cache_attention
+from tirsched._relax.calls import LEFT
 from tirsched._relax.stock_attention import buildable, merge_arguments, stock_arguments
 from tirsched._report import kernels_of
 from tirsched.schedules.attention.rule import Flash

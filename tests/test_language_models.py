@@ -22,7 +22,8 @@ sys.path += [str(ROOT / "examples"), str(ROOT / "benchmarks")]
 with pytest.MonkeyPatch.context() as patch:  # transformers would give it the CPU's tensors too
     patch.setitem(sys.modules, "mamba_ssm", None)
     import models as benchmark
-from llama_model import GROUP, Llama
+from feed_forward import GROUP
+from llama_model import Llama
 from mamba2_model import Mamba2
 from support import cuda_sources
 
@@ -39,7 +40,12 @@ LLAMA = transformers.LlamaConfig(
 MAMBA = transformers.Mamba2Config(
     num_heads=8, head_dim=32, state_size=64, n_groups=1, chunk_size=32, **SHARED
 )
+HEADS = dict(num_attention_heads=4, num_key_value_heads=2, num_experts_per_tok=2, **SHARED)
+MIXTRAL = transformers.MixtralConfig(intermediate_size=64, num_local_experts=4, **HEADS)
+QWEN = transformers.Qwen3MoeConfig(moe_intermediate_size=64, num_experts=4, head_dim=64, **HEADS)
 MODELS = {
+    "mixtral-int4": (MIXTRAL, lambda target: Llama(MIXTRAL, target, context=128, int4=True)),
+    "qwen3-moe": (QWEN, lambda target: Llama(QWEN, target, context=128)),
     "llama": (LLAMA, lambda target: Llama(LLAMA, target, context=128)),
     "llama-int4": (LLAMA, lambda target: Llama(LLAMA, target, context=128, int4=True)),
     "mamba2": (MAMBA, lambda target: Mamba2(MAMBA, target)),
@@ -52,7 +58,11 @@ def target_on(device):
 
 def random_checkpoint(config):
     torch.manual_seed(0)
-    checkpoint = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    checkpoint = (
+        transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+        .eval()
+        .requires_grad_(False)
+    )
     for weight in checkpoint.parameters():
         if weight.ndim == 1:  # these start as ones or zeros, which would hide a mix-up
             weight += torch.randn_like(weight) / 4
@@ -62,11 +72,11 @@ def random_checkpoint(config):
 def dequantized(checkpoint):
     checkpoint = copy.deepcopy(checkpoint)
     for name, weight in checkpoint.named_parameters():
-        if name.endswith("_proj.weight"):
+        if name.endswith(("_proj.weight", "_proj")):
             words, scales = tir_kernels.quantize_q4(weight.numpy(), group=GROUP)
             nibbles = (torch.from_numpy(words).long()[..., None] >> torch.arange(0, 32, 4)) & 15
-            steps = torch.from_numpy(scales).repeat_interleave(GROUP, 1)
-            weight.copy_((nibbles.flatten(1) - 7) * steps)
+            steps = torch.from_numpy(scales).repeat_interleave(GROUP, -1)
+            weight.copy_((nibbles.flatten(-2) - 7) * steps)
     return checkpoint
 
 
@@ -142,12 +152,13 @@ def test_an_exported_library_runs_without_tirsched(tmp_path, device):
     assert run_python("-c", WITHOUT_TIRSCHED, *arguments).split() == ["True"]
 
 
-def test_generate_continues_a_text_from_a_folder(tmp_path):
-    words = {f"w{index}": index for index in range(MAMBA.vocab_size)}
+@pytest.mark.parametrize("config", [MAMBA, pytest.param(QWEN, marks=pytest.mark.slow)])
+def test_generate_continues_a_text_from_a_folder(config, tmp_path):
+    words = {f"w{index}": index for index in range(config.vocab_size)}
     splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
     splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=splitter).save_pretrained(tmp_path)
-    checkpoint = random_checkpoint(MAMBA)
+    checkpoint = random_checkpoint(config)
     checkpoint.save_pretrained(tmp_path)
     tokens = checkpoint.float().generate(torch.tensor([[5, 9, 7]]), max_new_tokens=4)[0]
     options = "--model", tmp_path, "--tokens", 4, "--save", tmp_path / "module.json"

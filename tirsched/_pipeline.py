@@ -14,6 +14,7 @@ from tirsched._logs.folder import PathLike
 from tirsched._logs.reader import lookup_in
 from tirsched._relax.attention import legalize_attention
 from tirsched._relax.cache import replace_cache_attention
+from tirsched._relax.mixture.replace import replace_mixture_kernels
 from tirsched._relax.passes import rewrite_kernels
 from tirsched._relax.precision import legalize_in_float32, widen_running_sums
 from tirsched._relax.stock_attention import buildable
@@ -85,12 +86,16 @@ def apply_rules(
 ) -> tvm.transform.Pass:
     """One pass for your own pipeline, after `FuseTIR` and before your Dlight rules.
 
-    It swaps the attention of TVM's paged cache for ours, and schedules what the rules take, as
-    `pipeline` does. Every other function stays as it is.
+    It swaps the attention of TVM's paged cache, and MLC-LLM's grouped products and top-k, for ours.
+    It schedules what the rules take, as `pipeline` does. Every other function stays as it is.
     """
     resolved, rules, first = Target(target), rules_with(lookup_in(logs)), tf32_rules(tf32)
     _require_backend(resolved)
-    passes = [replace_cache_attention(), replace_triton_products(resolved)]
+    passes = [
+        replace_cache_attention(),
+        replace_mixture_kernels(),
+        replace_triton_products(resolved),
+    ]
     if resolved.kind.name == "cuda":
         passes += [*_before_rules(resolved, first), _sparing_reshapes(_scheduling(rules))]
     return _under(resolved, passes, "tirsched.apply_rules")
@@ -140,6 +145,7 @@ def into_kernels(target: Target) -> tvm.transform.Pass:
     ours = legalize_attention() | legalize_in_float32()
     passes = [
         replace_cache_attention(),
+        replace_mixture_kernels(),
         widen_running_sums(),
         relax.transform.LegalizeOps(ours, skip_ops=_DISPATCHED),
         relax.transform.FuseTIR(),  # of the operators that a user's pass has grouped

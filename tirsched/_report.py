@@ -10,7 +10,7 @@ from tvm.target import Target
 from tirsched._logs.reader import PathLike, lookup_in
 from tirsched._pipeline import into_kernels
 from tirsched._profile import call_times
-from tirsched._relax.cache import LEFT
+from tirsched._relax.calls import LEFT
 from tirsched.schedules._families import all_rules
 from tirsched.schedules.attention.rule import Flash
 from tirsched.schedules.contraction.rule import Contraction

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr
@@ -91,6 +91,18 @@ class Grouped:
     x: Matrix
     out: Matrix
     plainly_read: list[Buffer]
+
+
+def expert_runs(arguments: Arguments, tensors: dict[str, Buffer]) -> Grouped:
+    """The product of `tir_kernels`' `EXPERT_RUNS`."""
+    x, w, *scales, starts, out = read = list(tensors.values())
+    own = format_of(arguments["weights"], arguments["group"], arguments["dtype"])
+    weights = Weights(own, arguments["dtype"], arguments["n"], arguments["k"], w, *scales)
+
+    def start(expert: Expr) -> Expr:
+        return at(starts, expert) - at(starts, 0)
+
+    return Grouped(weights, i64(x.shape[0]), start, ex.i32, partial(at, x), partial(at, out), read)
 
 
 @dataclass(frozen=True)

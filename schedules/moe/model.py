@@ -40,7 +40,8 @@ def occupancy(problem: Problem, config: Config, gpu: Gpu) -> Occupancy:
     if isinstance(config, Direct):
         ctas, shared = problem.pairs * problem.inner // 8, 64 * config.warps
         return Occupancy(gpu, ctas, config.warps * WARP, direct.registers(config), shared)
-    tiles = math.ceil(_runs(problem, config)) * ceil_div(2 * problem.inner, config.rows)
+    rows = problem.hidden if problem.alone else 2 * problem.inner
+    tiles = math.ceil(_runs(problem, config)) * ceil_div(rows, config.rows)
     registers = _registers(problem, config)
     if config.tma and config.warpgroups > 1:
         registers = registers_at_launch(config.threads)

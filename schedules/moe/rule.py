@@ -1,8 +1,10 @@
 """The rule for a mixture of experts, and for its routing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
+from tvm.tirx import Buffer
 
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.case import Branch, Case, StandIn
@@ -11,14 +13,15 @@ from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.core.labels import verified_label
 from tirsched.schedules.core.rule import TemplateRule
 from tirsched.schedules.moe import ampere, direct, hopper, model, routing, scheduler, sorting
-from tirsched.schedules.moe.description import Grouped, Layer
+from tirsched.schedules.moe.description import Grouped, Layer, expert_runs
 from tirsched.schedules.moe.problem import Config, Direct, Problem, Tiles
 from tirsched.tir_kernels._integers import power_of_two
 from tirsched.tir_kernels._loops import host_check
 from tirsched.tir_kernels._moe.experts import MOE
 from tirsched.tir_kernels._moe.routing import MOE_ROUTE
-from tirsched.tir_kernels._options import MAX_SIZE
-from tirsched.tir_kernels._spec import KERNELS
+from tirsched.tir_kernels._moe.runs import EXPERT_RUNS
+from tirsched.tir_kernels._moe.top_k import TOP_K, as_routing
+from tirsched.tir_kernels._options import MAX_SIZE, Arguments
 
 # With a symbolic count of tokens, a kernel for up to these rows of an average expert.
 _ROWS = (0.25, 8, 32, 256)
@@ -69,10 +72,9 @@ class LayerCase(_ExpertsCase):
                 sorting.sum_ctas(layer),
                 *(scheduler.most_tiles(p, config) for p in layer.products),
             ]
-        few = ex.all_of(count <= MAX_SIZE for count in (layer.pairs, *counts))
         roomy = layer["workspace"].shape[0] >= layer.offsets["end"]
         return [
-            host_check(ex.simplify(few), f"tokens is too large: it makes over {MAX_SIZE} CTAs"),
+            _few_ctas("tokens", [layer.pairs, *counts]),
             host_check(roomy, "workspace must have the size that schedules.workspace_size gives"),
         ]
 
@@ -89,33 +91,73 @@ class LayerCase(_ExpertsCase):
         return "moe", given | {"tokens": given["tokens"] or self.problem.tokens}
 
 
-def _by_tokens(tokens: tirx.Expr, experts: int, top_k: int) -> list[tuple[tirx.Expr, int]]:
+@dataclass(frozen=True)
+class RunsCase(_ExpertsCase):
+    product: Grouped
+
+    def checks(self, config: Config) -> list[tirx.Stmt]:
+        assert isinstance(config, Tiles)
+        return [_few_ctas("x", [self.product.rows, scheduler.most_tiles(self.product, config)])]
+
+    def emit(self, config: Config) -> None:
+        assert isinstance(config, Tiles)
+        self._emit_tiles(self.product, config)
+
+
+def _few_ctas(name: str, counts: list[tirx.Expr]) -> tirx.Stmt:
+    few = ex.simplify(ex.all_of(count <= MAX_SIZE for count in counts))
+    return host_check(few, f"{name} is too large: it makes over {MAX_SIZE} CTAs")
+
+
+def _by_tokens(
+    tokens: tirx.Expr, experts: int, top_k: int, sizes: Sequence[float] = _ROWS
+) -> list[tuple[tirx.Expr, int]]:
     """The branches' conditions, and the tokens that each is made for."""
     if count := ex.static(tokens):
         return [(ex.all_of([]), power_of_two(count))]
-    bounds = sorted({power_of_two(max(int(rows * experts / top_k), 1)) for rows in _ROWS})
+    bounds = sorted({power_of_two(max(int(rows * experts / top_k), 1)) for rows in sizes})
     return [(ex.all_of([tokens > 0, b == bounds[-1] or tokens <= b]), b) for b in bounds]
 
 
-class Mixture(TemplateRule):
-    """`moe` and `moe_route` of `tir_kernels`."""
+def _routing(given: Arguments, tensors: dict[str, Buffer], gpu: Gpu) -> list[Branch]:
+    problem = routing.Problem(given["experts"], given["top_k"])
+    case = routing.RoutingCase(given, tensors, problem, gpu)
+    return [Branch(ex.simplify(tensors["logits"].shape[0] > 0), case)]
 
-    only_rule_for = "moe", "moe_route"
+
+def _top_k(given: Arguments, tensors: dict[str, Buffer], gpu: Gpu) -> list[Branch]:
+    return _routing(as_routing(given), tensors, gpu)
+
+
+def _layer(given: Arguments, tensors: dict[str, Buffer], gpu: Gpu) -> list[Branch]:
+    layer, sizes = Layer(given, tensors), (given["experts"], given["top_k"])
+    rest = *sizes, layer.down.n, layer.up.n, layer.up.dtype, layer.up.format
+    return [
+        Branch(condition, LayerCase(Problem(tokens, *rest), gpu, layer))
+        for condition, tokens in _by_tokens(layer.tokens, *sizes)
+    ]
+
+
+def _runs(given: Arguments, tensors: dict[str, Buffer], gpu: Gpu) -> list[Branch]:
+    product = expert_runs(given, tensors)
+    rest = given["experts"], 1, given["n"], given["k"], given["dtype"], product.weights.format
+    return [
+        Branch(condition, RunsCase(Problem(rows, *rest, alone=True), gpu, product))
+        for condition, rows in _by_tokens(product.rows, given["experts"], 1, _ROWS[1:])
+    ]
+
+
+_BRANCHES = {MOE: _layer, MOE_ROUTE: _routing, EXPERT_RUNS: _runs, TOP_K: _top_k}
+
+
+class Mixture(TemplateRule):
+    """`moe` and `moe_route` of `tir_kernels`, and what stands in for MLC-LLM's parts of those."""
+
+    only_rule_for = tuple(spec.name for spec in _BRANCHES)
 
     def _match(self, func: tirx.PrimFunc, gpu: Gpu) -> list[Branch]:
-        if (label := verified_label(func, MOE, MOE_ROUTE)) is None:
-            raise Declined
-        given, tensors = (
-            label.arguments,
-            KERNELS[label.kernel].declared(label.arguments, func.params).tensors,
-        )
-        experts, top_k = given["experts"], given["top_k"]
-        if label.kernel == "moe_route":
-            case = routing.RoutingCase(given, tensors, routing.Problem(experts, top_k), gpu)
-            return [Branch(ex.simplify(tensors["logits"].shape[0] > 0), case)]
-        layer = Layer(given, tensors)
-        rest = experts, top_k, layer.down.n, layer.up.n, layer.up.dtype, layer.up.format
-        return [
-            Branch(condition, LayerCase(Problem(tokens, *rest), gpu, layer))
-            for condition, tokens in _by_tokens(layer.tokens, experts, top_k)
-        ]
+        for spec, branches in _BRANCHES.items():
+            if label := verified_label(func, spec):
+                tensors = spec.declared(label.arguments, func.params).tensors
+                return branches(label.arguments, tensors, gpu)
+        raise Declined

@@ -18,6 +18,12 @@ from tirsched.tir_kernels._products.common import GROUP_MEANING
 from tirsched.tir_kernels._spec import Spec
 from tirsched.tir_kernels._tensors import Declared, Parameter
 
+Weights = Annotated[
+    str | None,
+    Choice("a smaller format of the weights, which adds scales", (None, "q4", "fp8", "mxfp4")),
+]
+Group = Annotated[int, Choice(f"for q4, the {GROUP_MEANING}", (32, 64, 128))]
+
 
 def moe(
     *,
@@ -27,11 +33,8 @@ def moe(
     hidden: Annotated[int, Size("columns of `x` and of the output", 2**20, unit=8)],
     inner: Annotated[int, Size("columns between an expert's two products", 2**20, unit=8)],
     dtype: Half = "float16",
-    weights: Annotated[
-        str | None,
-        Choice("a smaller format of the weights, which adds scales", (None, "q4", "fp8", "mxfp4")),
-    ] = None,
-    group: Annotated[int, Choice(f"for q4, the {GROUP_MEANING}", (32, 64, 128))] = 32,
+    weights: Weights = None,
+    group: Group = 32,
     activation: Annotated[
         str, Choice("of the gate; `clamped` is gpt-oss's", tuple(ACTIVATIONS))
     ] = "silu",

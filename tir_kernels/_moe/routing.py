@@ -25,6 +25,7 @@ from tirsched.tir_kernels._tensors import Declared, Parameter
 Tokens = Annotated[int | None, Length("rows of the input")]
 Experts = Annotated[int, Size("experts to choose from", 512)]
 TopK = Annotated[int, Size("experts for each token", 32)]
+Logits = Annotated[str, Choice("the type of the logits", (*HALF_DTYPES, "float32"))]
 TAKEN = -(2**31)  # below every key
 LEAST_TOTAL = 1e-20  # added to the sigmoids' sum, as in DeepSeek-V3
 
@@ -34,7 +35,7 @@ def moe_route(
     tokens: Tokens,
     experts: Experts,
     top_k: TopK,
-    dtype: Annotated[str, Choice("the type of the logits", (*HALF_DTYPES, "float32"))] = "float32",
+    dtype: Logits = "float32",
     score: Annotated[str, Choice("of a logit", ("softmax", "sigmoid"))] = "softmax",
     renormalize: Annotated[bool, Choice("a token's gates sum to 1")] = True,
     bias: Annotated[bool, Choice("`bias[experts]` joins the scores, for the choice alone")] = False,
@@ -75,16 +76,16 @@ def key_of(value: Expr) -> Expr:
 
 
 def score_of(arguments: Arguments, logit: Expr, largest: Expr) -> Expr:
-    """A softmax's is still to be divided by the sum."""
-    return tirx.exp(logit - largest) if arguments["score"] == "softmax" else tirx.sigmoid(logit)
+    """A softmax's is still to be divided by the sum. Without a score, it is the logit."""
+    scores = {"softmax": tirx.exp(logit - largest), "sigmoid": tirx.sigmoid(logit)}
+    return scores.get(arguments["score"], logit)
 
 
 def ranks_by_two(arguments: Arguments) -> bool:
     return bool(arguments["bias"] and arguments["experts"] > arguments["groups"])
 
 
-def _loops(declared: Declared) -> tirx.PrimFunc:
-    arguments, tensors = declared.arguments, declared.tensors
+def routing_loops(arguments: Arguments, tensors: dict[str, Buffer]) -> tirx.PrimFunc:
     experts, groups, top_k = (arguments[name] for name in ("experts", "groups", "top_k"))
     members, softmax = experts // groups, arguments["score"] == "softmax"
     values, sums = scratch("values", experts), scratch("sums", 3)
@@ -144,7 +145,8 @@ def _loops(declared: Declared) -> tirx.PrimFunc:
 
         def gate(slot: Expr) -> Stmt:
             own = score(at(tensors["out"], t, slot), softmax or arguments["renormalize"])
-            return assign(at(tensors["gates"], t, slot), own * float(arguments["scale"] or 1))
+            scaled = (own * float(arguments["scale"] or 1)).astype(str(tensors["gates"].dtype))
+            return assign(at(tensors["gates"], t, slot), scaled)
 
         keep = in_order(find(ranks, 0, groups), assign(ranks[best], i32(TAKEN)))
         return in_order(
@@ -164,6 +166,10 @@ def _loops(declared: Declared) -> tirx.PrimFunc:
 
     body = each("t", tensors["logits"].shape[0], token)
     return function(list(tensors.values()), [values, sums, keys, ranks, places], body)
+
+
+def _loops(declared: Declared) -> tirx.PrimFunc:
+    return routing_loops(declared.arguments, declared.tensors)
 
 
 MOE_ROUTE = Spec(moe_route, _parameters, _loops, _check, labelled=True)

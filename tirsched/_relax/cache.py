@@ -4,7 +4,7 @@ import tvm
 from tvm import ir, relax, tirx
 from tvm.relax.frontend.nn.llm.kv_cache import RopeMode
 
-from tirsched._relax.calls import kernels_can_run, private
+from tirsched._relax.calls import LEFT, in_place_of, kernels_can_run
 from tirsched._relax.stock_attention import (
     merge_arguments,
     stock_arguments,
@@ -15,7 +15,6 @@ from tirsched.schedules.core.labels import label_of
 from tirsched.tir_kernels._attention.cache import CACHE_ATTENTION
 from tirsched.tir_kernels._attention.merge import MERGE_STATES
 
-LEFT = "tirsched.left"  # a stock function's attribute: why it was not replaced
 _CREATE = "vm.builtin.paged_attention_kv_cache_create"
 # Places among the arguments of the call, of which the builtin's name is the first.
 _LIMITS, _DISAGGREGATED, _ROPE_MODE = 1, 8, 9
@@ -72,11 +71,8 @@ def _creations(mod: tvm.IRModule) -> list[relax.Call]:
 def _replacement(stock: tirx.PrimFunc, calls: list[relax.Call]) -> tirx.PrimFunc:
     require(kernels_can_run(), "tirsched's kernels need sm_80 or newer")
     if len(stock.params) == 4:
-        ours = private(MERGE_STATES.make(**merge_arguments(stock)))
-    else:
-        given = stock_arguments(stock, _limit(calls[0], _LAYER_WINDOW))
-        given |= {} if any(map(_may_rotate_inside, calls)) else {"cos": None, "sin": None}
-        pooled = any(static(call.args[_DISAGGREGATED]) != 0 for call in calls)
-        ours = private(CACHE_ATTENTION.make(**given, pooled=pooled))
-    symbol = stock.attrs.get("global_symbol")
-    return ours.with_attr("global_symbol", symbol) if symbol else ours
+        return in_place_of(stock, MERGE_STATES.make(**merge_arguments(stock)))
+    given = stock_arguments(stock, _limit(calls[0], _LAYER_WINDOW))
+    given |= {} if any(map(_may_rotate_inside, calls)) else {"cos": None, "sin": None}
+    pooled = any(static(call.args[_DISAGGREGATED]) != 0 for call in calls)
+    return in_place_of(stock, CACHE_ATTENTION.make(**given, pooled=pooled))

@@ -17,6 +17,7 @@ from tirsched.tir_kernels._operator import (
 from tirsched.tir_kernels._spec import LABEL, kernel_function
 
 OPAQUE = 8  # an op pattern that FuseOps leaves alone
+LEFT = "tirsched.left"  # a scheduled function's attribute: why it was not replaced
 
 
 def described(name: str, value: relax.Expr) -> TensorType:
@@ -39,6 +40,11 @@ def private(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """A kernel that is known by its label must not be fused with its neighbours."""
     func = func.without_attr("global_symbol")
     return func.with_attr("op_pattern", OPAQUE) if LABEL in func.attrs else func
+
+
+def in_place_of(stock: tirx.PrimFunc, ours: tirx.PrimFunc) -> tirx.PrimFunc:
+    symbol = stock.attrs.get("global_symbol")
+    return private(ours).with_attr("global_symbol", symbol) if symbol else private(ours)
 
 
 def emit(
