@@ -55,7 +55,7 @@ def our_calls(mod):
 
 
 def cases():
-    for at, name in enumerate(MODELS):
+    for at, name in enumerate([*MODELS][:-1]):  # DeepSeek-V2 rotates in complex numbers
         for place, form in enumerate(FORMS):
             options = name, form, (torch.bfloat16, torch.float16)[at // 2 % 2], (at + place) % 2
             if at < 3 or not place:

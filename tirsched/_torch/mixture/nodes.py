@@ -98,9 +98,9 @@ def choices(ids: Any) -> float:
     """How many values they can take from 0 up; infinite if that is not known."""
     if sort := sort_of(plain(ids), 0):
         return choices(sort.args[0])
-    match operands(plain(ids), "index.Tensor"):
-        case (source, _):
+    match operands(plain(ids), "index.Tensor", "slice.Tensor"):
+        case (source, *_):
             return choices(source)
-    top = top_of(ids, 1)
-    size = top and shape(top[0].args[0])[-1]
+    sort = sort_of(plain(ids), 1)
+    size = sort and shape(sort.args[0])[-1]
     return size if isinstance(size, int) else math.inf
