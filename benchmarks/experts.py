@@ -36,11 +36,11 @@ class Routed(Moe):
 
     def inputs(self) -> list[Tensor]:
         x, ids, gates, *rest = super().inputs()
-        logits = torch.rand(
+        logits = torch.randn(
             self.turns, self.tokens, self.experts, device="cuda", generator=self.generator
         )
         for turn, own in enumerate(logits):
-            own[:, turn :: self.turns] += 1
+            own[:, turn :: self.turns] += 16 * (self.turns > 1)
         return [x, logits, ids, gates, *rest]
 
     def compute(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
