@@ -10,6 +10,7 @@ from test_transformers import DECODER, padded, through_tvm
 from torch.nn import functional
 
 import tirsched
+from tirsched._torch.backend import backend
 
 GROUPS = dict(n_routed_experts=8, n_group=4, topk_group=2, first_k_dense_replace=0)
 MODELS = {
@@ -157,7 +158,7 @@ def test_negative_ids_count_from_the_end_as_in_pytorch():
 def test_the_backend(name, device):
     block, reports = Block(name, "grouped_mm"), []
     options = {"dynamic": True, "fullgraph": True, "options": {"report": reports.append}}
-    compiled = torch.compile(copy.deepcopy(block).to(device), backend="tirsched", **options)
+    compiled = torch.compile(copy.deepcopy(block).to(device), backend=backend, **options)
     torch.compiler.reset()
     got = compiled(block.inputs["x"].to(device))[0].cpu()
     assert_as_close_as_eager(got, block, block.inputs)

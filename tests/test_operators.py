@@ -37,6 +37,7 @@ CASES = {
     "moe_gemv_q4:experts=3,top_k=2,n=8,k=32": {},
     "moe:tokens=3,experts=3,top_k=2,hidden=64,inner=64,weights=q4,group=64,bias=True": {},
     "moe_route:tokens=3,experts=6,top_k=2,bias=True,groups=2": {"top_k": 2, "groups": 2},
+    "moe_route:tokens=3,experts=6,top_k=2": {"top_k": 2},
     "gemm:batch=2,m=9,n=8,k=16,dtype=bfloat16": {},
     "grouped_gemm:groups=2,m=3,n=8,k=16": {},
     "gemm_fp8:m=3,n=130,k=144": {},

@@ -190,5 +190,6 @@ class Eager:
             run = functools.partial(_marking, list(request.inputs).index(self._changed), run)
         if not only_device:
             run = functools.partial(_on_gpu, index, run)
-        inputs = itemgetter(*map(self._names.index, request.inputs))
+        at, *places = map(self._names.index, request.inputs)
+        inputs = itemgetter(at, *places) if places else itemgetter(slice(at, at + 1))
         return _Launch(run, inputs, list(request.inputs), device, only_device)
