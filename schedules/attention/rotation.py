@@ -99,7 +99,8 @@ def _rotate(
         for side in (0, 1):
             values = [
                 attention.rotated(
-                    *(halves.unpack(dtype, sides[s][d // 2], d % 2) for s in (side, 1 - side)),
+                    halves.unpack(dtype, sides[side][d // 2], d % 2),
+                    halves.unpack(dtype, sides[1 - side][d // 2], d % 2),
                     side == 0,
                     *turns[side * _COLUMNS + d],
                 )

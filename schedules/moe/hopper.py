@@ -63,7 +63,8 @@ class _Kernel:
         rows = [(self.part, weights.parts), (row, weights.n)][:: -1 if weights.interleaved else 1]
         axes = dict([(self.expert, weights.experts), *rows, (item, weights.items(weights.k))])
         view = buffer("items", list(axes.values()), "uint16")[tuple(axes)]
-        layout = tma.layout_of(view, *(Axes({one: ex.i64(axes[one])}) for one in (row, item)))
+        down, across = (Axes({one: ex.i64(axes[one])}) for one in (row, item))
+        layout = tma.layout_of(view, down, across)
         assert layout is not None
         return dataclasses.replace(layout, tensor=weights.values)
 

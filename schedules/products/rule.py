@@ -1,6 +1,7 @@
 """The rule for matrix products. It gives a few rows to GEMV, and more to GEMM."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from tvm import tirx
 
@@ -65,7 +66,7 @@ class Products(TemplateRule):
         branches = _by_gemm(gemm, gpu)
         if gemm.suits_contraction_rule and not stored_choice(branches[0], self._lookup):
             raise Declined("its left operand is transposed")
-        many = [branch for branch in branches if rows or branch.case.m > bounds[-1]]
+        many = [branch for branch in branches if rows or cast(GemmCase, branch.case).m > bounds[-1]]
         return ([] if rows else _by_gemv(product, bounds, gpu)) + many
 
 

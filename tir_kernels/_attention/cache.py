@@ -142,7 +142,7 @@ class CacheAttention(Attention):
         if not self.turns:
             return super().term(pair, key, d)
         (sequence, head, i, j), half = pair, self.dim // 2
-        rows = partial(self.of_query, "q", sequence, i, head), key
+        rows: list[Row] = [partial(self.of_query, "q", sequence, i, head), key]
         positions = self.of_query("q_positions", sequence, i), self.key_position(sequence, j)
         q, k = (
             self.rotated(row(d), row((d + half) % self.dim), d < half, *self.turn(position, d))

@@ -87,8 +87,8 @@ class _Reader:
     def read(self, offset: Value, row: int, step: int) -> list[Expr]:
         cursor, lines = self._cursor.moved(offset), []
         for down in (0, 8):
-            words = (
+            (low,), (high,) = (
                 memory.load_shared(cursor.address(row + down, 8 * step + at), 1) for at in (0, 4)
             )
-            lines.append(_pairs(halves.permute(*(word for (word,) in words), self._own_bytes)))
+            lines.append(_pairs(halves.permute(low, high, self._own_bytes)))
         return [pairs[at] for at in (0, 1) for pairs in lines]

@@ -32,9 +32,11 @@ class _Words(Format):
     @classmethod
     def match(cls, value: Expr, depth: Axes, dtype: str) -> Factor | None:
         parts, each = scaled_field(value, dtype), 32 // cls.bits
-        if parts is None or len(depth.extents) != 1 or not isinstance(parts[1], int):
+        if parts is None or len(depth.extents) != 1:
             return None
         (level, excess, scale), (k,), piece = parts, depth.extents, 4 * each
+        if not isinstance(excess, int):
+            return None
         turned = bool(ex.used(list(level.words.indices)[:-1], [k]))
         along, words = -2 if turned else -1, level.words
         in_order = (

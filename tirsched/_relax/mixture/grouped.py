@@ -81,7 +81,8 @@ class _Leaf(NamedTuple):
             if values is None or sorted(values) != [*range(extent)]:
                 return False
         plain = ex.static(self.realize.predicate) and not any(ex.static(o.min) for o in self.loops)
-        return plain and len({*seen}) == len(seen) and prod(sizes.values()) == prod(self.extents)
+        whole = len({*seen}) == len(seen) and prod(sizes.values()) == prod(self.extents)
+        return bool(plain and whole)
 
 
 def _leaves(body: Stmt, loops: list[tirx.For]) -> Iterator[_Leaf]:
@@ -123,8 +124,10 @@ def _tile_of(func: tirx.PrimFunc, given: dict[str, Any]) -> _Tile:
     def weight(i: Expr, k: Expr) -> Expr:
         if not scales:
             return w[expert, column + i, k]
-        tensors = (partial(_element, one) for one in (w, *scales))
-        return stored.value("q4", *tensors, given["dtype"], given["group"], expert, column + i, k)
+        words, steps = (partial(_element, one) for one in (w, *scales))
+        return stored.value(
+            "q4", words, steps, given["dtype"], given["group"], expert, column + i, k
+        )
 
     def loaded(tile: Buffer, exists: Expr, value: Expr, axes: list[Var]) -> Stmt:
         return assign(tile[tuple(axes)], tirx.if_then_else(exists, value, zero))
