@@ -7,9 +7,9 @@ from tirsched.schedules.core.rule import TemplateRule
 from tirsched.schedules.moe.rule import Mixture
 from tirsched.schedules.products.rule import Products
 from tirsched.schedules.rowwise.rule import RowWise
-from tirsched.schedules.scan.rule import Mamba2
+from tirsched.schedules.scan.rule import Scans
 
-RULES: list[type[TemplateRule]] = [Flash, Mamba2, Mixture, Products, RowWise]
+RULES: list[type[TemplateRule]] = [Flash, Scans, Mixture, Products, RowWise]
 
 
 def rules_with(lookup: Lookup = no_logs) -> list[TemplateRule]:

@@ -13,11 +13,14 @@ from tirsched.tir_kernels._products.quantize import (
     quantize_mxfp4,
     quantize_q4,
 )
+from tirsched.tir_kernels._scan.delta import gated_delta, gated_delta_step
 from tirsched.tir_kernels._scan.spec import chunk_scan, ssd, ssd_stages, ssd_step
 
 __all__ = [
     "attention",
     "chunk_scan",
+    "gated_delta",
+    "gated_delta_step",
     "gemm",
     "gemm_fp8",
     "gemm_int4",

@@ -7,11 +7,14 @@ from tirsched.tir_kernels._moe import routing as _routing
 from tirsched.tir_kernels._products import gemm as _gemm
 from tirsched.tir_kernels._products import gemv as _gemv
 from tirsched.tir_kernels._products import low_precision as _low
+from tirsched.tir_kernels._scan import delta as _delta
 from tirsched.tir_kernels._scan import operators as _scan
 
 # Each is named here, and not made in a loop, so that an editor knows its signature.
 attention = _operator(_attention.attention_operator)
 chunk_scan = _operator(_scan.chunk_scan_operator)
+gated_delta = _operator(_delta.gated_delta_operator)
+gated_delta_step = _operator(_delta.gated_delta_step_operator)
 gemm = _operator(_gemm.gemm_operator)
 gemm_fp8 = _operator(_low.gemm_fp8_operator)
 gemm_int4 = _operator(_low.gemm_int4_operator)

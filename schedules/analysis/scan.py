@@ -1,13 +1,15 @@
-"""Reads a function of `tir_kernels` as Mamba-2's scan."""
+"""Reads a function of `tir_kernels` as a scan."""
 
 from tvm import tirx
 
 from tirsched.schedules.core.labels import Label, verified_label
+from tirsched.tir_kernels._scan.delta import GATED_DELTA, GATED_DELTA_STEP, delta_scan
 from tirsched.tir_kernels._scan.meaning import Scan
 from tirsched.tir_kernels._scan.spec import CHUNK_SCAN, SSD, SSD_STEP
 from tirsched.tir_kernels._spec import KERNELS
 
-SCANS = (SSD, CHUNK_SCAN, SSD_STEP)
+_DELTAS = GATED_DELTA, GATED_DELTA_STEP
+SCANS = (SSD, CHUNK_SCAN, SSD_STEP, *_DELTAS)
 
 
 def match_scan(func: tirx.PrimFunc) -> tuple[Label, Scan] | None:
@@ -16,4 +18,5 @@ def match_scan(func: tirx.PrimFunc) -> tuple[Label, Scan] | None:
     if label is None:
         return None
     declared = KERNELS[label.kernel].declared(label.arguments, func.params)
-    return label, Scan.of(label.kernel, declared)
+    delta = KERNELS[label.kernel] in _DELTAS
+    return label, delta_scan(declared) if delta else Scan.of(label.kernel, declared)

@@ -183,6 +183,9 @@ class Scan:
     round_stall_power: int = 6
     round_scale: float = 1.2  # measured rounds over the sum of those parts
     fused_spare_registers: int = 40
+    delta_round_cycles: int = 1500  # its chain of dependent products
+    least_segment: int = 512  # tokens; a shorter one saves less than two more launches cost
+    fewest_segments: int = 4  # each is run twice, so fewer gain nothing
 
     # `chunk_scan` in the `Rows` form:
     item_cycles: int = 500

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from typing import Any
 
 from tvm.tirx import Expr
 
@@ -62,9 +63,14 @@ class Block:
     def compute(self, item: Item, stage: Stage, c: SharedTile | Operand) -> None:
         """Each product's weights are made while the one before it runs."""
         scan, work, y, product = self.scan, self.work, self.y, self._product
-        if "z" in scan:
+        # With the largest CB and C in registers, nothing else may wait there during the products.
+        is_tight = not isinstance(c, SharedTile) and min(scan.state, scan.chunk) == 256
+
+        def start_gate() -> Any:
             window = work.window("z", item, y.first_row, work.tokens)
-            z = self._loader.afresh().start(window, y.columns)
+            return self._loader.afresh().start(window, y.columns)
+
+        z = start_gate() if "z" in scan and not is_tight else None
         product.start(y, c, stage.state, scan.state_layout == "np", accumulate=False)
 
         def add(other: Value, weights: Slice, factors: list[Expr]) -> None:
@@ -79,6 +85,8 @@ class Block:
                 add(other, self._weights_below(other, stage.table), kept)
         own = [stage.table.exponents_and_steps.first(line.row) for line in y.lines]
         add(self.index, self._diagonal_weights(own, stage.table), [*map(decay, own)])
+        if is_tight:
+            product.wait(0, y)
         if "D" in scan:
             reader = mma.SliceReader(stage.x, "a", y.lane, y.first_row, BAND)
             x = [reader.read(step)[0] for step in range(y.columns // 16)]
@@ -88,7 +96,7 @@ class Block:
             for value, skip, one in zip(y.registers, skips, widened(scan.dtype, x), strict=True):
                 code.assign(value, value + skip * one)
         if "z" in scan:
-            gate(scan.dtype, y, self._loader.afresh().operand(z))
+            gate(scan.dtype, y, self._loader.afresh().operand(z or start_gate()))
 
     def _weights_below(self, other: int, table: Table) -> Slice:
         first = table.column(self.index, other * ROWS + self.y.lane_column)

@@ -1,22 +1,32 @@
 """The fused scan's factors that follow from dt. One warp makes those of a chunk."""
 
+from collections.abc import Iterable
+
 from tvm import tirx
 from tvm.tirx import Expr
 
 from tirsched.schedules.core import code
 from tirsched.schedules.core.code import Value
 from tirsched.schedules.scan.storage import SharedStorage
-from tirsched.schedules.scan.terms import LOG2_E, decay
+from tirsched.schedules.scan.terms import LOG2_E, decay_in
 from tirsched.schedules.tiles import shuffles
 from tirsched.tir_kernels._indexing import at, f32
+
+# It leaves 4e-18 of a state. A lower one would only cost the running sums their precision.
+_LEAST_G = -40.0
 
 
 class Factors:
     def __init__(self, shared: SharedStorage) -> None:
         self.shared, self.scan, self.cta = shared, shared.scan, shared.cta
         self.tokens = shared.config.tokens
-        self.rate = code.variable("rate", f32(at(self.scan["A"], shared.head)) * LOG2_E)
-        self.raw_steps = code.registers("raw_steps", 2, self.scan.dtype)
+        self.raw = {
+            n: code.registers("raw", 2, str(self.scan[n].dtype))
+            for n in ("dt", "g")
+            if n in self.scan
+        }
+        if "A" in self.scan:
+            self.rate = code.variable("rate", f32(at(self.scan["A"], shared.head)) * LOG2_E)
 
     def _pair(self, chunk: Value) -> list[tuple[Expr, Expr]]:
         """This lane's two tokens, and whether each exists."""
@@ -25,24 +35,29 @@ class Factors:
         return [(t, tirx.all(lane < self.tokens // 2, t < length)) for t in tokens]
 
     def load_steps(self, chunk: Value) -> None:
-        for raw, (t, exists) in zip(self.raw_steps, self._pair(chunk), strict=True):
+        shared = self.shared
+        for odd, (t, exists) in enumerate(self._pair(chunk)):
             with code.when(exists):
-                code.assign(
-                    raw, self.scan.of_token("dt", self.shared.sequence, t, self.shared.head)
-                )
+                for name, raw in self.raw.items():
+                    code.assign(raw[odd], self.scan.of_token(name, shared.sequence, t, shared.head))
 
     def sum_decays(self, chunk: Expr, slot: Expr) -> None:
-        lane = self.cta.lane
-        steps = [
-            code.variable(
-                "step", tirx.Select(exists, self.scan.step_size(raw, self.shared.head), f32(0))
-            )
-            for raw, (_, exists) in zip(self.raw_steps, self._pair(chunk), strict=True)
-        ]
-        before, upto = shuffles.running_sum((steps[0] + steps[1]) * self.rate, lane)
-        sums = [code.variable("sum", before + steps[0] * self.rate), upto]
-        last = shuffles.from_lane(upto, self.tokens // 2 - 1)
-        weights = [decay(last - own) * step for own, step in zip(sums, steps, strict=True)]
+        lane, exist = self.cta.lane, [exists for _, exists in self._pair(chunk)]
+
+        def masked(values: Iterable[Expr]) -> list[Expr]:
+            pairs = zip(exist, values, strict=True)
+            return [code.variable("step", tirx.Select(*pair, f32(0))) for pair in pairs]
+
+        steps = masked(self.scan.step_size(raw, self.shared.head) for raw in self.raw["dt"])
+        if "g" in self.scan:
+            logs = masked(tirx.Select(f32(g) < _LEAST_G, _LEAST_G, f32(g)) for g in self.raw["g"])
+            rate = LOG2_E
+        else:
+            logs, rate = steps, self.rate
+        before, upto = shuffles.running_sum((logs[0] + logs[1]) * rate, lane)
+        sums = [code.variable("sum", before + logs[0] * rate), upto]
+        last, power = shuffles.from_lane(upto, self.tokens // 2 - 1), decay_in(self.scan)
+        weights = [power(last - own) * step for own, step in zip(sums, steps, strict=True)]
         with code.when(lane < self.tokens // 2):
             self.shared.sums_and_steps(slot).write(lane, sums, steps)
             self.shared.decays_and_weights(slot).write(lane, [*map(tirx.exp2, sums)], weights)

@@ -10,24 +10,25 @@ from tirsched.schedules.core import code
 from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.scan.factors import Factors
 from tirsched.schedules.scan.loading import Loader
-from tirsched.schedules.scan.problem import Fused, Problem
+from tirsched.schedules.scan.problem import Problem
 from tirsched.schedules.scan.score_warps import ScoreWarps
+from tirsched.schedules.scan.segments import Segments
 from tirsched.schedules.scan.state_warps import StateWarps
-from tirsched.schedules.scan.storage import SharedStorage, ctas, shared_bytes
+from tirsched.schedules.scan.storage import SharedStorage, shared_bytes
 from tirsched.schedules.scan.terms import plainly_read
 from tirsched.schedules.tiles import cp_async, launch
 from tirsched.schedules.tiles.product import publish_to_products
 from tirsched.schedules.tiles.wgmma import WARPGROUP
-from tirsched.tir_kernels._scan.meaning import Scan
 
-_LEAD = 2  # rounds before the first chunk can be carried
+LEAD = 2  # rounds before the first chunk can be carried
 
 
-def emit(scan: Scan, problem: Problem, config: Fused, gpu: Gpu) -> None:
-    with launch.kernel(gpu, ctas(scan), config.threads, shared_bytes(problem, config)) as cta:
+def emit(segments: Segments, problem: Problem, gpu: Gpu) -> None:
+    config = segments.config
+    with launch.kernel(gpu, segments.ctas, config.threads, shared_bytes(problem, config)) as cta:
         warp = cta.uniform_warp()
-        cta.await_previous_kernel(plainly_read(scan))
-        shared = SharedStorage(scan, problem, config, cta)
+        cta.await_previous_kernel(plainly_read(segments.scan, segments.states))
+        shared = SharedStorage(segments, problem, cta)
         with code.when(warp < 4):
             _update_states(shared, warp)
         with code.otherwise():
@@ -38,23 +39,23 @@ def _update_states(shared: SharedStorage, warp: Expr) -> None:
     states = StateWarps(shared, warp)
     with states.along_sequence():
         slot = code.variable("slot", 0)
-        for _ in range(_LEAD):
-            _meet(shared)
+        for _ in range(LEAD):
+            meet(shared)
         with code.loop(shared.chunks, "chunk", unroll=False) as chunk:
             states.update(slot, chunk)
-            _meet(shared)
-            code.assign(slot, _after(shared, slot))
+            meet(shared)
+            code.assign(slot, after(shared, slot))
 
 
 def _prepare(shared: SharedStorage, warp: Expr) -> None:
     stages = shared.config.stages
     loader, factors, scorer = Loader(shared, WARPGROUP), Factors(shared), ScoreWarps(shared, warp)
     factors.load_steps(0)
-    for chunk in range(stages - 1 - _LEAD):
+    for chunk in range(stages - 1 - LEAD):
         loader.fetch(chunk, chunk)
-    free, scored = (code.variable("slot", at % stages) for at in (-_LEAD - 1, -_LEAD + 1))
-    with code.loop(shared.chunks + _LEAD, "round", unroll=False) as index:
-        t, following = index - _LEAD, code.variable("following", _after(shared, scored))
+    free, scored = (code.variable("slot", at % stages) for at in (-LEAD - 1, -LEAD + 1))
+    with code.loop(shared.chunks + LEAD, "round", unroll=False) as index:
+        t, following = index - LEAD, code.variable("following", after(shared, scored))
         scorer.start(scored)
         loader.store(t - 1, free)
         loader.fetch(t + stages - 1, free)
@@ -64,17 +65,17 @@ def _prepare(shared: SharedStorage, warp: Expr) -> None:
         scorer.finish(index + 1)
         cp_async.wait(stages - 3)
         publish_to_products(shared.cta.gpu.hopper)
-        _meet(shared)
-        code.assign(free, _after(shared, free))
+        meet(shared)
+        code.assign(free, after(shared, free))
         code.assign(scored, following)
     cp_async.wait(0)
     loader.store(shared.chunks - 1, free)
     loader.clear_padding()
 
 
-def _after(shared: SharedStorage, slot: Expr) -> Expr:
+def after(shared: SharedStorage, slot: Expr) -> Expr:
     return code.select(slot == shared.config.stages - 1, 0, slot + 1)
 
 
-def _meet(shared: SharedStorage) -> None:
+def meet(shared: SharedStorage) -> None:
     launch.sync_roles(1, shared.config.threads)

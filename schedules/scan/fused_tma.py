@@ -12,26 +12,27 @@ from tirsched.schedules.core import code
 from tirsched.schedules.core.hardware import WARP, Gpu
 from tirsched.schedules.scan.factors import Factors
 from tirsched.schedules.scan.loading import Loader
-from tirsched.schedules.scan.problem import Fused, Problem
+from tirsched.schedules.scan.problem import Problem
 from tirsched.schedules.scan.score_warps import ScoreWarps
+from tirsched.schedules.scan.segments import Segments
 from tirsched.schedules.scan.state_warps import StateWarps
-from tirsched.schedules.scan.storage import SCORE_STAGES, SharedStorage, ctas, shared_bytes
+from tirsched.schedules.scan.storage import SCORE_STAGES, SharedStorage, shared_bytes
 from tirsched.schedules.scan.terms import plainly_read
 from tirsched.schedules.tiles import launch, pipeline, tma
 from tirsched.schedules.tiles.product import publish_to_products
 from tirsched.schedules.tiles.shared import clear_rows
 from tirsched.schedules.tiles.wgmma import WARPGROUP
 from tirsched.tir_kernels._integers import ceil_div
-from tirsched.tir_kernels._scan.meaning import Scan
 
 _STATE_REGISTERS, _OTHER_REGISTERS = 248, 128
 
 
-def emit(scan: Scan, problem: Problem, config: Fused, gpu: Gpu) -> None:
-    with launch.kernel(gpu, ctas(scan), config.threads, shared_bytes(problem, config)) as cta:
+def emit(segments: Segments, problem: Problem, gpu: Gpu) -> None:
+    config = segments.config
+    with launch.kernel(gpu, segments.ctas, config.threads, shared_bytes(problem, config)) as cta:
         warp = cta.uniform_warp()
-        cta.await_previous_kernel(plainly_read(scan))
-        roles = _Roles(SharedStorage(scan, problem, config, cta))
+        cta.await_previous_kernel(plainly_read(segments.scan, segments.states))
+        roles = _Roles(SharedStorage(segments, problem, cta))
         with code.when(warp < 4):
             code.ptx("setmaxnreg.inc.sync.aligned.u32", _STATE_REGISTERS)
             roles.update_states(warp)

@@ -30,10 +30,31 @@ class Fused:
     tokens: int = logged("tokens")  # of its own inner chunk
     stages: int = logged("stages")
     tma: int = logged("tma", 0)  # a third warpgroup loads and stores, by TMA (Hopper)
+    splits: int = logged("splits", 1)  # the most segments of a sequence
+    columns: ClassVar[int] = 64
 
     @property
     def threads(self) -> int:
         return (2 + self.tma) * WARPGROUP
+
+
+@dataclass(frozen=True)
+class Delta:
+    """The gated delta rule. Each warpgroup but the last carries 64 rows of one head's state."""
+
+    kind: ClassVar[str] = "delta"
+    tokens: int = logged("tokens")
+    stages: int = logged("stages")
+    columns: int = logged("columns")  # of v, in a CTA
+    splits: int = logged("splits", 1)
+    tma: ClassVar[int] = 0
+
+    @property
+    def threads(self) -> int:
+        return 2 * self.columns + WARPGROUP
+
+
+Carrying = Fused | Delta  # the forms whose state stays in registers
 
 
 class Partition(NamedTuple):
@@ -83,3 +104,16 @@ class Step:
     kind: ClassVar[str] = "step"
     repeat: int = logged("repeat")
     threads: ClassVar[int] = 128
+
+
+@dataclass(frozen=True)
+class DeltaStep:
+    """`gated_delta_step`. A warp takes some whole columns of a state."""
+
+    kind: ClassVar[str] = "delta_step"
+    rows: int = logged("rows")  # of which a thread has four columns
+    warps: int = logged("warps")
+
+    @property
+    def threads(self) -> int:
+        return self.warps * 32

@@ -1,4 +1,4 @@
-"""The rule for Mamba-2's scan."""
+"""The rule for Mamba-2's scan and the gated delta rule."""
 
 from dataclasses import dataclass
 
@@ -14,16 +14,27 @@ from tirsched.schedules.core.labels import Label
 from tirsched.schedules.core.rule import TemplateRule
 from tirsched.schedules.scan import (
     chunks,
+    delta,
+    delta_step,
     fused_cp_async,
     fused_tma,
     model,
     rows,
     scheduler,
+    segments,
     step,
-    storage,
 )
 from tirsched.schedules.scan.model import Config
-from tirsched.schedules.scan.problem import Chunks, Fused, Problem, Rows, Step
+from tirsched.schedules.scan.problem import (
+    Carrying,
+    Chunks,
+    Delta,
+    DeltaStep,
+    Fused,
+    Problem,
+    Rows,
+    Step,
+)
 from tirsched.schedules.tiles.fill import emit_fill
 from tirsched.tir_kernels._integers import power_of_two
 from tirsched.tir_kernels._loops import host_check
@@ -37,8 +48,8 @@ class ScanCase(Case[Config]):
     scan: Scan
     problem: Problem
     gpu: Gpu
-    family = "Mamba2"
-    config_types = (Fused, Rows, Chunks, Step)
+    family = "Scan"
+    config_types = (Fused, Rows, Chunks, Step, Delta, DeltaStep)
 
     def candidates(self) -> list[Config]:
         return model.candidates(self.problem, self.gpu)
@@ -51,11 +62,19 @@ class ScanCase(Case[Config]):
         return [host_check(ex.simplify(self._ctas(config) <= MAX_SIZE), message)]
 
     def _ctas(self, config: Config) -> tirx.Expr:
-        if isinstance(config, Fused):
-            return storage.ctas(self.scan)
+        scan = self.scan
+        if isinstance(config, Carrying):
+            return ex.simplify(
+                scan.batch * (scan.heads * segments.pieces(scan.dim, scan.state, config))
+            )
+        if isinstance(config, DeltaStep):
+            return delta_step.ctas(scan, config)
         if isinstance(config, Step):
             return step.ctas(self.scan, config)
         return scheduler.ctas(self.scan, self.problem, config.partition(self.problem))
+
+    def launches(self, config: Config) -> int:
+        return 3 if getattr(config, "splits", 1) > 1 else 1
 
     def emit(self, config: Config) -> None:
         scan = self.scan
@@ -70,8 +89,12 @@ class ScanCase(Case[Config]):
 
     def _emit(self, config: Config) -> None:
         scan, problem, gpu = self.scan, self.problem, self.gpu
-        if isinstance(config, Fused):
-            (fused_tma if config.tma else fused_cp_async).emit(scan, problem, config, gpu)
+        if isinstance(config, Carrying):
+            form = delta if "g" in scan else fused_tma if config.tma else fused_cp_async
+            with segments.passes(scan, config, gpu) as each:
+                form.emit(each, problem, gpu)
+        elif isinstance(config, DeltaStep):
+            delta_step.emit(scan, config, gpu)
         elif isinstance(config, Rows):
             rows.emit(scan, problem, config, gpu, model.occupancy(problem, config, gpu).ctas_per_sm)
         elif isinstance(config, Chunks):
@@ -81,20 +104,21 @@ class ScanCase(Case[Config]):
 
     def explain(self, config: Config) -> dict[str, str]:
         form = "Hopper: cp.async and wgmma" if self.gpu.hopper else "Ampere: cp.async and mma.sync"
-        if isinstance(config, Fused):
+        if isinstance(config, Carrying):
             tile = f"inner chunks of {config.tokens} tokens, with the state in registers"
             form = "Hopper: TMA and wgmma" if config.tma else form
         elif isinstance(config, Rows | Chunks):
             tokens, columns, heads = config.partition(self.problem)
             tile = f"{tokens} tokens x {columns} columns, for {heads} heads in turn"
         else:
-            form, tile = "one pass over the state", f"{config.repeat} rows for each thread"
-        stages = {} if isinstance(config, Step) else {"stages": str(config.stages)}
+            count = config.repeat if isinstance(config, Step) else config.rows
+            form, tile = "one pass over the state", f"{count} rows for each thread"
+        stages = {} if isinstance(config, Step | DeltaStep) else {"stages": str(config.stages)}
         use = model.occupancy(self.problem, config, self.gpu)
         return {"form": form, "tile": tile, **stages, **use.explain()}
 
 
-class Mamba2(TemplateRule):
+class Scans(TemplateRule):
     """The scans of `tir_kernels`."""
 
     only_rule_for = tuple(spec.name for spec in SCANS)

@@ -11,7 +11,7 @@ from tirsched.schedules.tiles import halves, launch, memory, shuffles
 from tirsched.schedules.tiles.operands import widened
 from tirsched.tir_kernels._indexing import at, f32
 from tirsched.tir_kernels._integers import ceil_div
-from tirsched.tir_kernels._scan.meaning import Scan
+from tirsched.tir_kernels._scan.meaning import Scan, Sequence
 
 
 def ctas_per_head(dim: int, state: int, config: Step) -> int:
@@ -35,29 +35,36 @@ def emit(scan: Scan, config: Step, gpu: Gpu) -> None:
             for turn in range(config.repeat)
         ]
         nearest = [code.kept(tirx.min(p, scan.dim - 1)) for p in dims]
-        states = [_load(at(scan["state"], b, head, p, n)) for p in nearest]
-        b_n, c_n = (
-            _load(scan.of_token(name, sequence, 0, scan.group_of(head), n)) for name in "BC"
-        )
-        dt = code.variable("dt", scan.step_size(scan.of_token("dt", sequence, 0, head), head))
-        kept = code.variable("kept", tirx.exp(dt * f32(at(scan["A"], head))))
-        inputs = [
-            code.variable("x", dt * f32(scan.of_token("x", sequence, 0, head, p))) for p in nearest
+        outs = [scan.of_token("out", sequence, 0, head, p) for p in dims]
+        with code.when(scan.has_state(b)):
+            _update(scan, sequence, head, dims, nearest, n)
+        for p, out in zip(dims, outs, strict=True):
+            with code.when(ex.simplify(tirx.all(~scan.has_state(b), p < scan.dim, n < 1))):
+                code.assign(out, 0.0)
+
+
+def _update(
+    scan: Scan, sequence: Sequence, head: Expr, dims: list[Expr], nearest: list[Expr], n: Expr
+) -> None:
+    slot = code.kept(scan.slot(sequence.b))
+    states = [_load(at(scan["state"], slot, head, p, n)) for p in nearest]
+    b_n, c_n = (_load(scan.of_token(name, sequence, 0, scan.group_of(head), n)) for name in "BC")
+    dt = code.variable("dt", scan.step_size(scan.of_token("dt", sequence, 0, head), head))
+    kept = code.variable("kept", tirx.exp(dt * f32(at(scan["A"], head))))
+    inputs = [
+        code.variable("x", dt * f32(scan.of_token("x", sequence, 0, head, p))) for p in nearest
+    ]
+    for p, state, x in zip(dims, states, inputs, strict=True):
+        new = [
+            code.variable("new", old * kept + x * one) for old, one in zip(state, b_n, strict=True)
         ]
-        for p, state, x in zip(dims, states, inputs, strict=True):
-            new = [
-                code.variable("new", old * kept + x * one)
-                for old, one in zip(state, b_n, strict=True)
-            ]
-            y = code.variable("y", sum((v * c for v, c in zip(new, c_n, strict=True)), f32(0)))
-            y = shuffles.across_lanes(y, lanes)
-            with code.when(p < scan.dim):
-                _store(at(scan["state"], b, head, p, n), new)
-                with code.when(n < 1):
-                    code.assign(
-                        scan.of_token("out", sequence, 0, head, p),
-                        scan.finished(y, sequence, 0, head, p),
-                    )
+        y = code.variable("y", sum((v * c for v, c in zip(new, c_n, strict=True)), f32(0)))
+        y = shuffles.across_lanes(y, scan.state // 8)
+        with code.when(p < scan.dim):
+            _store(at(scan["state"], slot, head, p, n), new)
+            with code.when(n < 1):
+                out = scan.of_token("out", sequence, 0, head, p)
+                code.assign(out, scan.finished(y, sequence, 0, head, p))
 
 
 def _halves_of(first: ir.TensorLoad) -> list[ir.TensorLoad]:

@@ -4,48 +4,51 @@ from tvm import ir
 from tvm.tirx import Expr
 
 from tirsched.schedules.core import code
-from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.code import Value
-from tirsched.schedules.scan.problem import Fused, Problem
+from tirsched.schedules.scan.problem import Carrying, Delta, Problem
+from tirsched.schedules.scan.segments import Segments
 from tirsched.schedules.tiles import launch, pipeline
 from tirsched.schedules.tiles.pair_table import PairTable
 from tirsched.schedules.tiles.shared import ALIGNMENT, SharedTile, tile_bytes
 from tirsched.tir_kernels._integers import ceil_div
-from tirsched.tir_kernels._scan.meaning import Scan
 
-COLUMNS = 64  # of a head, in one CTA
 SCORE_STAGES = 2
 _PAIR_BYTES = 32  # of two tokens in both tables of factors, whose entries alternate
 
 
-def _widths(problem: Problem) -> dict[str, int]:
-    return {"x": COLUMNS, "B": problem.state, "C": problem.state} | (
-        {"z": COLUMNS} if problem.z else {}
-    )
+def _widths(problem: Problem, config: Carrying) -> dict[str, int]:
+    gate = {"z": config.columns} if problem.z else {}
+    return {"x": config.columns, "B": problem.state, "C": problem.state} | gate
 
 
-def shared_bytes(problem: Problem, config: Fused) -> int:
-    stage = (
-        tile_bytes(config.tokens, sum(_widths(problem).values())) + config.tokens // 2 * _PAIR_BYTES
-    )
+def _squares(config: Carrying) -> int:
+    """The delta rule also hands on an inverse, and works on two more such tiles."""
+    return 2 * SCORE_STAGES + 2 if isinstance(config, Delta) else SCORE_STAGES
+
+
+def shared_bytes(problem: Problem, config: Carrying) -> int:
+    tokens, width = config.tokens, sum(_widths(problem, config).values())
+    stage = tile_bytes(tokens, width) + tokens // 2 * _PAIR_BYTES
     barriers = config.tma * pipeline.barrier_bytes(config.stages + SCORE_STAGES)
-    return (
-        config.stages * stage + SCORE_STAGES * tile_bytes(config.tokens, config.tokens) + barriers
-    )
-
-
-def ctas(scan: Scan) -> Expr:
-    return ex.simplify(scan.batch * (scan.heads * ceil_div(scan.dim, COLUMNS)))
+    return config.stages * stage + _squares(config) * tile_bytes(tokens, tokens) + barriers
 
 
 class SharedStorage:
-    """What every role knows: the CTA's sequence and head, and where each thing lies."""
+    """What every role knows: the CTA's segment and head, and where each thing lies."""
 
-    def __init__(self, scan: Scan, problem: Problem, config: Fused, cta: launch.Cta) -> None:
-        self.scan, self.config, self.cta, tokens = scan, config, cta, config.tokens
-        rest, piece = code.divide(cta.index, ceil_div(scan.dim, COLUMNS))
-        b, self.head = code.divide(rest, scan.heads)
-        self.column, self.sequence = piece * COLUMNS, scan.sequence(b, code.kept)
+    def __init__(self, segments: Segments, problem: Problem, cta: launch.Cta) -> None:
+        self.segments, self.scan, self.config, self.cta = (
+            segments,
+            segments.scan,
+            segments.config,
+            cta,
+        )
+        scan, config, tokens = self.scan, self.config, self.config.tokens
+        rest, piece = code.divide(cta.index, segments.pieces)
+        self.item, segment = code.divide(rest, segments.at_once)  # a sequence and a head
+        b, self.head = code.divide(self.item, scan.heads)
+        self.column, self.segment = piece * config.columns, segment + segments.turn
+        self.sequence = segments.part(scan.sequence(b, code.kept), self.segment)
         self.chunks = code.kept(ceil_div(self.sequence.length, tokens))
 
         def tiles(count: int, width: int) -> SharedTile:
@@ -54,18 +57,22 @@ class SharedStorage:
                 cta.shared(count * tile_bytes(tokens, width), alignment), tokens, width
             )
 
-        self.first = {name: tiles(config.stages, width) for name, width in _widths(problem).items()}
-        self._scores = tiles(SCORE_STAGES, tokens)
+        widths = _widths(problem, config).items()
+        self.first = {name: tiles(config.stages, width) for name, width in widths}
+        self._scores = tiles(_squares(config), tokens)
         self._factors = cta.shared(config.stages * tokens // 2 * _PAIR_BYTES)
 
     def tile(self, name: str, slot: Value) -> SharedTile:
         return self.first[name].moved(slot * self.first[name].size)
 
     def scores(self, chunk: Value) -> SharedTile:
-        return self._scores.moved(chunk % SCORE_STAGES * self._scores.size)
+        return self.square(chunk % SCORE_STAGES)
+
+    def square(self, number: Value) -> SharedTile:
+        return self._scores.moved(number * self._scores.size)
 
     def sums_and_steps(self, slot: Expr) -> PairTable:
-        """Each token's running sum of `dt * A`, and its `dt`."""
+        """Each token's running sum of `dt * A` or `g`, and its `dt`."""
         first = self._factors + slot * (self.config.tokens // 2 * _PAIR_BYTES)
         return PairTable(first, _PAIR_BYTES)
 

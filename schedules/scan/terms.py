@@ -1,6 +1,7 @@
 """What all forms of the scan share: the decay between tokens, and the gate."""
 
 import math
+from collections.abc import Callable
 
 from tvm import tirx
 from tvm.tirx import Buffer, Expr
@@ -14,14 +15,19 @@ from tirsched.tir_kernels._scan.meaning import Scan, silu
 LOG2_E = math.log2(math.e)
 
 
-def plainly_read(scan: Scan) -> list[Buffer]:
-    names = ("dt", "A", "D", "dt_bias", "lengths", "offsets")
-    return [scan[name] for name in names if name in scan]
+def plainly_read(scan: Scan, *others: Buffer | None) -> list[Buffer]:
+    named = map(scan.tensors.get, ("dt", "A", "g", "D", "dt_bias", "lengths", "offsets"))
+    return [tensor for tensor in (*named, *others) if tensor is not None]
 
 
 def decay(exponent: Expr) -> Expr:
     """2 to a difference of running sums, held to 1: rounding must not turn it into growth."""
     return code.computed("cvt.ftz.sat.f32.f32", "float32", tirx.exp2(exponent))
+
+
+def decay_in(scan: Scan) -> Callable[[Expr], Expr]:
+    """The delta rule's `g` may be positive."""
+    return tirx.exp2 if "g" in scan else decay
 
 
 def gate(dtype: str, y: Fragment, z: Slice) -> None:

@@ -134,6 +134,10 @@ class Fragment:
         pairs = (by_column[at : at + 2] for at in range(0, len(by_column), 2))
         return [value for pair in pairs for value in (*pair, *pair)]
 
+    def by_line(self, values: Sequence[Expr]) -> list[Expr]:
+        """A value for each of a band's two lines, repeated in the order of its registers."""
+        return [values[index // 2 % 2] for index in range(self.columns // 2)]
+
     def update(self, function: Callable[[Expr, Expr, Expr], Expr]) -> None:
         """Replaces each element by `function(row, column, value)`."""
         for row, column, value in self.elements():

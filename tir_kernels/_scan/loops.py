@@ -178,7 +178,7 @@ class Stages:
                 b_n, c_n = (
                     f32(scan.of_token(name, sequence, 0, scan.group_of(h), n)) for name in "BC"
                 )
-                state = at(scan["state"], b, h, p, n)
+                state = at(scan["state"], scan.slot(b), h, p, n)
                 new = f32(state) * kept + dt * x * b_n
                 return in_order(
                     assign(total, total + new * c_n), assign(state, new.astype(state.source.dtype))
@@ -186,7 +186,9 @@ class Stages:
 
             out = scan.of_token("out", sequence, 0, h, p)
             result = assign(out, scan.finished(total, sequence, 0, h, p))
-            return in_order(assign(total, f32(0)), each("n", scan.state, element), result)
+            steps = in_order(assign(total, f32(0)), each("n", scan.state, element), result)
+            nothing = assign(out, tirx.const(0, scan.dtype))
+            return tirx.IfThenElse(scan.has_state(b), steps, nothing) if "slots" in scan else steps
 
         return grid([scan.batch, scan.heads, scan.dim], row)
 

@@ -1,4 +1,4 @@
-"""Where Mamba-2's scan finds its tokens and chunks. The plain loops and the schedules share it."""
+"""Where a scan finds its tokens and chunks. The plain loops and the schedules share it."""
 
 import math
 from dataclasses import dataclass
@@ -34,10 +34,13 @@ class Scan:
     dt_limit: tuple[float, float]
     state_layout: str
     zeroed: bool  # rows of the output that no packed sequence owns
+    # Of the gated delta rule, which is the scan that has a tensor `g`:
+    scale: float = 1.0
+    l2norm: bool = False
 
     @staticmethod
-    def of(function: str, declared: Declared) -> "Scan":
-        given = declared.arguments
+    def of(function: str, declared: Declared, **sizes: int) -> "Scan":
+        given = {**declared.arguments, **sizes}
         low, high = given.get("dt_limit", (0, math.inf))
         return Scan(
             declared.tensors,
@@ -70,7 +73,7 @@ class Scan:
 
     def of_token(self, name: str, sequence: Sequence, t: Index, *rest: Index) -> ir.TensorLoad:
         """An element of x, B, C, z, dt or the output, wherever it lies."""
-        row = [sequence.first + t] if "offsets" in self else [sequence.b, t]
+        row = [sequence.first + t] if "offsets" in self else [sequence.b, sequence.first + t]
         row = row[:1] if self.capacity is None else row
         inner, states = self.heads * self.dim, self.groups * self.state
         columns = {"x": (0, self.dim), "B": (inner, self.state), "C": (inner + states, self.state)}
@@ -80,6 +83,15 @@ class Scan:
         if name == "z" and len(self["z"].shape) == len(row) + 1:
             return at(self["z"], *row, rest[0] * self.dim + rest[1])
         return at(self[name], *row, *rest)
+
+    def slot(self, b: Expr) -> Expr:
+        return at(self["slots"], b) if "slots" in self else b
+
+    def has_state(self, b: Expr) -> Expr:
+        """A server pads its batch with slots out of range. Their output is zero."""
+        if "slots" not in self:
+            return tirx.const(True, "bool")
+        return tirx.all(self.slot(b) >= 0, self.slot(b) < self["state"].shape[0])
 
     def chunk_place(self, sequence: Sequence, c: Index) -> tuple[Index, Index]:
         """The batch and chunk indices of a sequence's `c`-th chunk."""
@@ -95,7 +107,8 @@ class Scan:
         if self.softplus:
             dt = tirx.Select(dt > 20, dt, tirx.log1p(tirx.exp(dt)))
         low, high = self.dt_limit
-        return tirx.min(tirx.max(dt, low), high) if high < math.inf else tirx.max(dt, low)
+        dt = tirx.max(dt, low) if low > -math.inf else dt
+        return tirx.min(dt, high) if high < math.inf else dt
 
     def skip(self, head: Index, p: Index) -> Expr:
         """D, which carries x past the state."""
@@ -111,3 +124,7 @@ class Scan:
 
 def silu(z: Expr) -> Expr:
     return z / (1 + tirx.exp(-z))
+
+
+def inverse_norm(squares: Expr) -> Expr:
+    return tirx.rsqrt(squares + 1e-6)  # FLA's epsilon

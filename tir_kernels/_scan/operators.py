@@ -36,7 +36,7 @@ def ssd_operator(
     return request(SSD, given, chunk=_INNER_CHUNK, **settled)
 
 
-@operator(SSD_STEP, sized_by=("x",))
+@operator(SSD_STEP, sized_by=("state", "x"))
 def ssd_step_operator(
     state: Tensor,
     x: Tensor,
@@ -48,6 +48,7 @@ def ssd_step_operator(
     D: Tensor | None = None,
     z: Tensor | None = None,
     dt_bias: Tensor | None = None,
+    slots: Tensor | None = None,
     softplus: bool = False,
     dt_limit: Sequence[float] | None = None,
 ) -> Request:

@@ -22,20 +22,20 @@ from tirsched.tir_kernels._scan.tensors import parameters
 from tirsched.tir_kernels._spec import Spec
 from tirsched.tir_kernels._tensors import Declared
 
-_SIZES, _WIDE_OR_HALF = (64, 128, 256), ("float32", "dtype")
+SIZES, WIDE_OR_HALF = (64, 128, 256), ("float32", "dtype")
 Seq = Annotated[int | None, Length("tokens of a sequence; it need not be a multiple of `chunk`")]
 Heads = Annotated[int, Size("heads, each with its own state", 2**20, unit="groups")]
 Dim = Annotated[int, Size("a head's size", 256, unit=8)]
 Groups = Annotated[int, Size("groups of heads that share B and C")]
-State = Annotated[int, Choice("the size of B and C", _SIZES)]
-Chunk = Annotated[int, Choice("tokens of a chunk; on a GPU, `ssd` picks its own", _SIZES)]
+State = Annotated[int, Choice("the size of B and C", SIZES)]
+Chunk = Annotated[int, Choice("tokens of a chunk; on a GPU, `ssd` picks its own", SIZES)]
 WeightTypes = Annotated[
     str | tuple[str, str, str],
-    Choices("the type of A, D and `dt_bias`, or a tuple of one each", _WIDE_OR_HALF, count=3),
+    Choices("the type of A, D and `dt_bias`, or a tuple of one each", WIDE_OR_HALF, count=3),
 ]
-StateType = Annotated[str, Choice("the type of the states", _WIDE_OR_HALF)]
+StateType = Annotated[str, Choice("the type of the states", WIDE_OR_HALF)]
 CbType = Annotated[
-    str | None, Choice("the type of CB, which a GPU rounds to `dtype`", (None, *_WIDE_OR_HALF))
+    str | None, Choice("the type of CB, which a GPU rounds to `dtype`", (None, *WIDE_OR_HALF))
 ]
 StateLayout = Annotated[
     str, Choice("the states' last axes; TensorRT-LLM has `dim` last", ("pn", "np"))
@@ -48,6 +48,7 @@ Lengths = Annotated[
     bool, Choice("for a padded batch; the padding may hold NaN, and its output is zero")
 ]
 Packed = Annotated[bool | str, Choice("sequences of unequal length, without `lengths`", PACKINGS)]
+Slots = Annotated[bool, Choice("`state` is a pool, in which `slots[b]` is sequence `b`'s place")]
 Together = Annotated[bool, Choice("one tensor `xBC` takes the place of x, B and C")]
 ZRow = Annotated[
     int | None,
@@ -127,6 +128,7 @@ def ssd_step(
     dt_limit: Limit = (0.0, math.inf),
     xbc: Together = False,
     z_row: ZRow = None,
+    slots: Slots = False,
 ) -> tirx.PrimFunc:
     """One token: `(state[B,H,P,N], x[B,H,P], dt, A, B, C, D, out)`. The state changes in place."""
     return SSD_STEP.make(**locals())
@@ -139,9 +141,13 @@ def ssd_stages(**arguments: Any) -> dict[str, tirx.PrimFunc]:
     return first | {"chunk_scan": chunk_scan(**CHUNK_SCAN.known(given))}
 
 
-def _check(arguments: Arguments) -> None:
+def check_ragged(arguments: Arguments) -> None:
     if arguments.get("lengths") and arguments["packed"]:
         raise ValueError("lengths must be left out with packed, whose offsets give them")
+
+
+def _check(arguments: Arguments) -> None:
+    check_ragged(arguments)
     z_row = arguments["z_row"]
     if z_row is not None and (not arguments["z"] or z_row < arguments["heads"] * arguments["dim"]):
         raise ValueError(f"z_row needs z, and must be at least heads * dim, got {z_row}")
@@ -154,4 +160,4 @@ def _spec(function: Any, loops: Any = None, **more: Any) -> Spec:
 
 
 SSD, CHUNK_SCAN = _spec(ssd, whole_loops), _spec(chunk_scan)
-SSD_STEP = _spec(ssd_step, mutates=lambda arguments: "state")
+SSD_STEP = _spec(ssd_step, mutates=lambda arguments: "state", unlabelled_defaults=("slots",))

@@ -8,7 +8,7 @@ from tirsched.tir_kernels._tensors import Parameter, token_axes
 # Each function's tensors in their order, as far as the arguments call for them.
 _ORDERS = {
     "ssd": "x xBC dt A B C D z dt_bias initial_states lengths offsets out final_states",
-    "ssd_step": "state x xBC dt A B C D z dt_bias out",
+    "ssd_step": "state x xBC dt A B C D z dt_bias slots out",
     "cumsum": "dt A dt_bias lengths offsets steps a",
     "chunk_state": "x xBC B steps a lengths offsets own_states",
     "state_passing": "own_states a initial_states offsets states final_states",
@@ -70,7 +70,9 @@ def _outer(function: str, arguments: Arguments) -> Iterator[Parameter]:
     yield Parameter("dt", f"{row} heads")
     yield Parameter("A", "heads", a_type)
     yield Parameter("out", f"{row} heads dim")
-    yield Parameter("state", "batch heads dim state", "state_dtype")
+    yield Parameter(
+        "state", f"{'pool' if arguments.get('slots') else 'batch'} heads dim state", "state_dtype"
+    )
     if arguments["d"]:
         yield Parameter("D", "heads" if arguments["d"] == "head" else "heads dim", d_type)
     if arguments.get("packed"):
@@ -82,5 +84,6 @@ def _outer(function: str, arguments: Arguments) -> Iterator[Parameter]:
         Parameter("initial_states", "batch heads dim state", "state_dtype"),
         Parameter("final_states", "batch heads dim state", "state_dtype"),
         Parameter("lengths", "batch", "int32"),
+        Parameter("slots", "batch", "int32"),
     ]
     yield from (parameter for parameter in added if arguments.get(parameter.name))

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from tirsched._measure.peers import attention, low_precision, moe, paged, products, scan
+from tirsched._measure.peers import attention, delta, low_precision, moe, paged, products, scan
 from tirsched._measure.peers.peer import Peer
 from tirsched._measure.references.attention import Attention, LatentAttention
+from tirsched._measure.references.delta import GatedDelta
 from tirsched._measure.references.gemm import Gemm, GroupedGemm
 from tirsched._measure.references.gemv import Gemv, MoeGemv
 from tirsched._measure.references.low_precision import GemmFp8, GemmInt4
@@ -23,6 +24,8 @@ SUBJECTS: dict[str, tuple[type[Subject], Peers]] = {
     "ssd": (Ssd, scan.of_ssd),
     "chunk_scan": (ChunkScan, scan.of_chunk_scan),
     "ssd_step": (SsdStep, scan.of_step),
+    "gated_delta": (GatedDelta, delta.of_whole),
+    "gated_delta_step": (GatedDelta, delta.of_step),
     "gemm": (Gemm, products.of_gemm),
     "gemm_fp8": (GemmFp8, low_precision.of_fp8),
     "grouped_gemm_fp8": (GemmFp8, low_precision.of_fp8),

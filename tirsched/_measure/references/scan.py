@@ -13,6 +13,29 @@ from tirsched._measure.references.subject import Subject
 Tensors = dict[str, Tensor]
 
 
+def ragged_batches(tensors: Tensors, has_token_axis: bool) -> Iterator[tuple[slice, Any]]:
+    """`(sequences, the index that gives their tokens as [batch, length, ...])`."""
+    if "offsets" in tensors:
+        bounds = tensors["offsets"].tolist()
+        for b in range(len(bounds) - 1):
+            yield slice(b, b + 1), (None, slice(*bounds[b : b + 2]))
+    elif "lengths" in tensors:
+        for b, length in enumerate(tensors["lengths"].clamp_min(0).tolist()):
+            yield slice(b, b + 1), (slice(b, b + 1), slice(length))
+    else:
+        yield slice(None), (slice(None), slice(None) if has_token_axis else None)
+
+
+def with_pool(tensors: Tensors) -> tuple[Tensor | int, Tensor]:
+    """The sequences' first states, and which of the sequences have one."""
+    states = tensors.get("initial_states", tensors.get("state", 0))
+    if "slots" not in tensors:
+        return states, torch.tensor(True)
+    slots, pool = tensors["slots"], tensors["state"]
+    served = (slots >= 0) & (slots < len(pool))
+    return pool[slots * served], served
+
+
 class _Scanning(Subject):
     order: ClassVar[str]  # of the inputs, as far as the arguments call for them
 
@@ -52,6 +75,7 @@ class _Scanning(Subject):
             "state": (True, *states),
             "initial_states": (given.get("initial_states"), *states),
             "lengths": (given.get("lengths"), [batch], "int32"),
+            "slots": (given.get("slots"), [batch], "int32"),
             "offsets": (given.get("packed"), [batch + 1], "int32"),
             **{name: (True, [outer, heads, chunks, q], "float32") for name in ("steps", "a")},
             "states": (True, [outer, chunks, heads, *matrix], half),
@@ -79,6 +103,8 @@ class _Scanning(Subject):
             return (made["steps"] * self._uniform([shape[1], 1, 1], -16, -1)).cumsum(-1)
         if name == "lengths":
             return torch.full(shape, self.arguments["seq"], device=self.device)
+        if name == "slots":
+            return torch.arange(shape[0], device=self.device).flip(0)
         if name == "offsets":
             return torch.arange(shape[0], device=self.device) * self.arguments["seq"]
         scales = {"CB": self.state**0.5, "dt_bias": 1 if self.arguments.get("softplus") else 0.01}
@@ -98,19 +124,6 @@ class _Scanning(Subject):
         if self.arguments["z_row"]:
             views["z"] = tensors["z"][..., :inner].unflatten(-1, (self.heads, -1))
         return views
-
-    def _batches(self, tensors: Tensors) -> Iterator[tuple[slice, Any]]:
-        """`(sequences, the index that gives their tokens as [batch, length, ...])`."""
-        if "offsets" in tensors:
-            bounds = tensors["offsets"].tolist()
-            yield from (
-                (slice(b, b + 1), (None, slice(*bounds[b : b + 2]))) for b in range(len(bounds) - 1)
-            )
-        elif "lengths" in tensors:
-            for b, length in enumerate(tensors["lengths"].clamp_min(0).tolist()):
-                yield slice(b, b + 1), (slice(b, b + 1), slice(length))
-        else:
-            yield slice(None), (slice(None), None if "seq" not in self.arguments else slice(None))
 
     def _by_head(self, grouped: Tensor) -> Tensor:
         return grouped.repeat_interleave(self.heads // self.groups, -2)
@@ -139,8 +152,9 @@ class Ssd(_Scanning):
         out = torch.zeros(views["x"].shape, dtype=dtype, device=self.device)
         shape = (self.arguments["batch"], self.heads, self.dim, self.state)
         states = torch.zeros(shape, dtype=wide, device=self.device)
-        states += views.get("initial_states", views.get("state", 0))
-        for sequences, tokens in self._batches(views):
+        start, served = with_pool(views)
+        states += start
+        for sequences, tokens in ragged_batches(views, "seq" in self.arguments):
             dt = views["dt"][tokens].to(wide) + views.get("dt_bias", 0)
             dt = (softplus(dt) if self.arguments.get("softplus") else dt).clamp(
                 *self.arguments["dt_limit"]
@@ -149,6 +163,7 @@ class Ssd(_Scanning):
             method = self._recurrence if dtype == torch.float64 else self._chunked
             y = method(x, dt, dt * views["A"], b, c, states[sequences])
             out[tokens] = self._finished(y, views, tokens)
+        out[~served] = 0
         if not self.arguments.get("final_states"):
             return [out]
         stored = getattr(torch, self.arguments["state_dtype"])
@@ -188,7 +203,7 @@ class Ssd(_Scanning):
 
 
 class SsdStep(Ssd):
-    order = "state x xBC dt A B C D z dt_bias"
+    order = "state x xBC dt A B C D z dt_bias slots"
 
     def fresh(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [inputs[0].clone(), *inputs[1:]]
@@ -201,7 +216,7 @@ class ChunkScan(_Scanning):
         views = self.apart(self.named(inputs))
         wide, q = torch.promote_types(dtype, torch.float32), self.chunk
         out = torch.zeros(views["x"].shape, dtype=dtype, device=self.device)
-        for sequences, tokens in self._batches(views):
+        for sequences, tokens in ragged_batches(views, "seq" in self.arguments):
             x, c = (views[name][tokens].to(dtype) for name in "xC")
             y, first = torch.empty_like(x), 0
             if "offsets" in views:
