@@ -34,6 +34,8 @@ def zeros(shape, **options):
         f"ssd:{SCAN},seq=None,final_states=1,packed=zeros",
         f"chunk_scan:{SCAN},seq=None,chunk=64",
         f"ssd_step:{SCAN}",
+        "gated_delta:batch=None,seq=None,heads=1,key_heads=1,dim=64,v_dim=8,final_states=1",
+        "gated_delta_step:batch=None,heads=1,key_heads=1,dim=64,v_dim=8,slots=1",
         pytest.param("moe:tokens=None,experts=2,top_k=2,hidden=8,inner=8", marks=pytest.mark.slow),
         "moe_route:tokens=None,experts=2,top_k=1",
     ],

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers as hf
 from support import H100, both_devices, builds_for_a_gpu, imported, launches, relax_main
-from test_transformers import DECODER, padded, through_tvm
+from test_transformers import DECODER, cast, padded, through_tvm
 from torch.nn import functional
 
 import tirsched
@@ -41,7 +41,7 @@ def made(name, form, dtype=torch.bfloat16, **changes):
 
 def assert_as_close_as_eager(got, model, inputs):
     """By token. A few have two experts so close that any rounding may choose the other."""
-    wide = {n: x.float() if x.is_floating_point() else x for n, x in inputs.items()}
+    wide = cast(inputs, torch.float32)
     exact, plain = copy.deepcopy(model).float()(**wide)[0], model(**inputs)[0]
     ours, theirs = ((out - exact).norm(dim=-1) / exact.norm(dim=-1) for out in (got, plain))
     assert got.dtype == plain.dtype and got.isfinite().all()

@@ -30,6 +30,7 @@ from tirsched.tir_kernels._spec import KERNELS
 
 HEADS = "heads=4,kv_heads=2,dim=16"
 SCAN = "batch=2,heads=2,dim=8,state=64"
+DELTA = "batch=2,heads=2,key_heads=1,dim=64"
 CASES = {
     "gemv:m=3,n=9,k=16,layout=kn": {"layout": "kn"},
     "gemv_q4:n=9,k=128,group=64": {},
@@ -61,6 +62,12 @@ CASES = {
         "state_size": 64,
     },
     f"ssd_step:{SCAN},d=full": {},
+    f"ssd_step:{SCAN},slots=True": {},
+    f"gated_delta:{DELTA},seq=9,packed=True,l2norm=True,final_states=True,v_dim=8": {
+        "l2norm": True,
+        "final_states": True,
+    },
+    f"gated_delta_step:{DELTA},slots=True,beta_dtype=fp32": {},
     f"ssd:{SCAN},seq=9,dt_bias=True,softplus=True,weight_dtype=(fp32,fp16,fp16)": {
         "softplus": True
     },
@@ -140,7 +147,7 @@ def test_relax(text, device):
     results = relax_main(mod, device)(*tensors.values())
     check(results)
     assert ": tirsched " in tirsched.report(mod, H100)
-    if name in ("ssd_step", "paged_attention_append"):  # the changed input comes last
+    if name.endswith(("_step", "_append")):  # the changed input comes last
         getattr(torch_ops, name)(**tensors)
         assert torch.equal(results[-1], tensors["state" if "state" in tensors else "pages"])
 
@@ -389,7 +396,7 @@ def test_a_changed_input_gets_a_new_version(text, device):
         before = {n: tensor._version for n, tensor in tensors.items()}
         getattr(torch_ops, name)(**tensors)
         changed = [n for n, tensor in tensors.items() if tensor._version > before[n]]
-        assert changed == ["state" if name == "ssd_step" else "pages"]
+        assert changed == ["state" if name.endswith("_step") else "pages"]
 
 
 @pytest.mark.gpu

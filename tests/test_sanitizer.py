@@ -33,6 +33,12 @@ FAMILIES = {
         "chunk_scan:batch=2,seq=1111,heads=40,dim=64,z=1,lengths=1",
         "ssd_step:batch=2,heads=2,dim=40",
     ],
+    "delta": [
+        "gated_delta:batch=2,seq=133,heads=70,key_heads=7,dim=128,l2norm=1,lengths=1",
+        "gated_delta:batch=1,seq=2100,heads=1,key_heads=1,dim=64,v_dim=72,final_states=1",
+        "gated_delta_step:batch=2,heads=2,key_heads=1,dim=64,v_dim=40,slots=1",
+        "ssd:batch=1,seq=2100,heads=2,dim=72,initial_states=1",
+    ],
     "int4": ["gemm_int4:m=70,n=136,k=224,group=32", "gemm_int4:m=3,n=35,k=4096"],
     "fp8": [
         "gemm_fp8:m=70,n=264,k=400",
@@ -54,7 +60,7 @@ FAMILIES = {
     "tool, family",
     [
         *(("memcheck", name) for name in FAMILIES),
-        *(("synccheck", name) for name in ("prefill", "decode", "scan")),
+        *(("synccheck", name) for name in ("prefill", "decode", "scan", "delta")),
     ],
 )
 def test_sanitizer(tool, family):

@@ -32,7 +32,7 @@ def drawn(kernel, seed, scale):
 def assert_right(draw, workload, kernel, device):
     subject = subject_for(workload, device)
     inputs = subject.inputs()
-    if workload.kernel.endswith(("attention", "ssd")):
+    if workload.kernel.endswith(("attention", "ssd", "delta")):
         draw.shorten(subject.named(inputs))
     checker = Checker(subject, inputs)
     checker.check(guarded(kernel, len(checker.exact)), rerun=device == "cuda")

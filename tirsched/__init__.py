@@ -3,8 +3,8 @@
 from tirsched._pipeline import apply_rules, pipeline
 from tirsched._report import report
 from tirsched._toolchain import use_pip_cuda
-from tirsched._torch import from_torch
+from tirsched._torch import from_torch, swap_scans
 from tirsched._tuning.session import tune
 
-__all__ = ["apply_rules", "from_torch", "pipeline", "report", "tune", "use_pip_cuda"]
+__all__ = ["apply_rules", "from_torch", "pipeline", "report", "swap_scans", "tune", "use_pip_cuda"]
 __version__ = "0.1.0"

@@ -17,6 +17,7 @@ from tirsched._relax.cache import replace_cache_attention
 from tirsched._relax.mixture.replace import replace_mixture_kernels
 from tirsched._relax.passes import rewrite_kernels
 from tirsched._relax.precision import legalize_in_float32, widen_running_sums
+from tirsched._relax.scans import reopen_scans
 from tirsched._relax.stock_attention import buildable
 from tirsched._relax.triton import replace_triton_products
 from tirsched._toolchain import use_pip_cuda
@@ -95,6 +96,7 @@ def apply_rules(
         replace_cache_attention(),
         replace_mixture_kernels(),
         replace_triton_products(resolved),
+        reopen_scans(resolved),
     ]
     if resolved.kind.name == "cuda":
         passes += [*_before_rules(resolved, first), _sparing_reshapes(_scheduling(rules))]
@@ -146,6 +148,7 @@ def into_kernels(target: Target) -> tvm.transform.Pass:
     passes = [
         replace_cache_attention(),
         replace_mixture_kernels(),
+        reopen_scans(target),
         widen_running_sums(),
         relax.transform.LegalizeOps(ours, skip_ops=_DISPATCHED),
         relax.transform.FuseTIR(),  # of the operators that a user's pass has grouped

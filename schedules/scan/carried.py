@@ -50,7 +50,7 @@ class CarriedState:
             with code.when(segments.are_unchained):
                 own = partial(segments.stored, shared.item, shared.segment)
                 self._move(own, int(segments.states.shape[1]), storing=True)
-                with code.when("g" not in scan and shared.column + self.state.row(0, 0) < 1):
+                with code.when(not scan.is_delta and shared.column + self.state.row(0, 0) < 1):
                     code.assign(own(segments.own_rows, 0), self._decay)
 
     def _start_segment(self) -> None:
@@ -58,7 +58,7 @@ class CarriedState:
         with code.when(segments.turn > 0):
             before = partial(segments.stored, shared.item, shared.segment - 1)
             self._move(before, self.scan.dim, storing=False)
-        with code.when("g" in self.scan and shared.column >= segments.own_rows):
+        with code.when(self.scan.is_delta and shared.column >= segments.own_rows):
             first = shared.column - segments.own_rows
             self.state.update(lambda row, column, _: tirx.Select(first + row == column, 1.0, 0.0))
 
@@ -136,8 +136,15 @@ class CarriedState:
         reader = self._transposed(name, slot)
         return [reader.read(step)[0] for step in range(self.y.columns // 16)]
 
-    def write_output(self, slot: Expr) -> None:
-        """In the place of the chunk's x."""
+    def write_output(self, slot: Expr, chunk: Expr) -> None:
+        """In the place of the chunk's x, or straight to an output in float32."""
+        shared, first = self.shared, chunk * self.y.columns
+        if self.scan["out"].dtype == "float32":
+            for p, token, value in self.y.elements():
+                inside = shared.column + p < self.scan.dim, first + token < shared.sequence.length
+                with code.when(tirx.all(*inside)):
+                    code.assign(shared.element("out", first + token, p), value)
+            return
         for step, four in enumerate(self.y.as_operand(self.scan.dtype)[0]):
             self._transposed("x", slot).write(step, four, self.shared.cta.gpu.hopper)
 

@@ -115,5 +115,5 @@ class _StateWarps(CarriedState):
         self.take_in(slot, weighted, kept)
         product.wait(1, y)
         y.scale_rows(code.kept(scale * self.scan.scale) for scale in self.scales(1))
-        self.write_output(slot)
+        self.write_output(slot, chunk)
         product.wait(0, self.state)

@@ -14,6 +14,15 @@ from tirsched.tir_kernels._indexing import at, f32
 from tirsched.tir_kernels._integers import ceil_div
 from tirsched.tir_kernels._scan.meaning import Scan, inverse_norm
 
+STATES = "initial_states", "final_states"
+
+
+def takes_one_token_of(scan: Scan) -> bool:
+    """Whether it can stand in for the whole rule."""
+    wide = all(name in scan and scan[name].dtype == "float32" for name in STATES)
+    ragged = "lengths" in scan or "offsets" in scan
+    return scan.is_delta and wide and scan.state_layout == "np" and not ragged
+
 
 def lanes_across(state: int, config: DeltaStep) -> int:
     return WARP * config.rows // state
@@ -45,8 +54,8 @@ def emit(scan: Scan, config: DeltaStep, gpu: Gpu) -> None:
         sequence, first = scan.sequence(b), cta.lane // across * config.rows
         p = code.kept(((piece * config.warps + cta.warp) * across + cta.lane % across) * 4)
         slot, nearest = code.kept(scan.slot(b)), code.kept(tirx.min(p, scan.dim - 4))
-        places = [at(scan["state"], slot, head, first + n, nearest) for n in range(config.rows)]
-        out = code.registers("out", 2, fill=0)
+        before, after = (scan.tensors.get("state", scan.tensors.get(name)) for name in STATES)
+        out = code.registers("out", 4, "float32", 0.0)
 
         def loaded(name: str, count: int, *index: Expr) -> list[Expr]:
             runs = [code.registers(name, min(count, 8) // 2) for _ in range(0, count, 8)]
@@ -56,25 +65,28 @@ def emit(scan: Scan, config: DeltaStep, gpu: Gpu) -> None:
             return [*map(code.kept, widened(dtype, runs))]
 
         with code.when(scan.has_state(b)):
-            rows = [code.registers("state", 4, "float32") for _ in places]
-            for row, place in zip(rows, places, strict=True):
-                memory.load_global(row, place)
+            rows = [code.registers("state", 4, "float32") for _ in range(config.rows)]
+            for n, row in enumerate(rows):
+                memory.load_global(row, at(before, slot, head, first + n, nearest))
             k, q = (loaded(name, config.rows, scan.group_of(head), first) for name in "BC")
-            g, beta = (code.kept(f32(scan.of_token(n, sequence, 0, head))) for n in ("g", "dt"))
-            v, kept = loaded("x", 4, head, nearest), code.kept(accurate(tirx.exp(g)))
+            gate = "g" if "g" in scan else "decay"
+            g, beta = (code.kept(f32(scan.of_token(n, sequence, 0, head))) for n in (gate, "dt"))
+            v, kept = (
+                loaded("x", 4, head, nearest),
+                code.kept(accurate(tirx.exp(g)) if gate == "g" else g),
+            )
             k_scale, q_scale = (
                 code.kept(inverse_norm(down_column(one, one))) if scan.l2norm else f32(1)
                 for one in (k, q)
             )
-            results = []
-            for own, column in zip(v, map(list, zip(*rows, strict=True)), strict=True):
+            for result, own, *column in zip(out, v, *rows, strict=True):
                 error = code.kept((own - down_column(k, column) * kept * k_scale) * beta * k_scale)
                 for value, key in zip(column, k, strict=True):
                     code.assign(value, value * kept + key * error)
-                results.append(down_column(q, column) * q_scale * scan.scale)
-            for row, place in zip(rows, places, strict=True):
-                memory.store_global(place, row, p < scan.dim)
-            for half, word in enumerate(out):
-                code.assign(word, halves.pack(dtype, *results[2 * half : 2 * half + 2]))
+                code.assign(result, down_column(q, column) * q_scale * scan.scale)
+            for n, row in enumerate(rows):
+                memory.store_global(at(after, slot, head, first + n, nearest), row, p < scan.dim)
+        if scan["out"].dtype != "float32":
+            out = [halves.pack(dtype, *out[:2]), halves.pack(dtype, *out[2:])]
         with code.when(tirx.all(p < scan.dim, first < 1)):
             memory.store_global(scan.of_token("out", sequence, 0, head, p), out)

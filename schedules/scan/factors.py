@@ -22,7 +22,7 @@ class Factors:
         self.tokens = shared.config.tokens
         self.raw = {
             n: code.registers("raw", 2, str(self.scan[n].dtype))
-            for n in ("dt", "g")
+            for n in ("dt", "g", "decay")
             if n in self.scan
         }
         if "A" in self.scan:
@@ -49,8 +49,9 @@ class Factors:
             return [code.variable("step", tirx.Select(*pair, f32(0))) for pair in pairs]
 
         steps = masked(self.scan.step_size(raw, self.shared.head) for raw in self.raw["dt"])
-        if "g" in self.scan:
-            logs = masked(tirx.Select(f32(g) < _LEAST_G, _LEAST_G, f32(g)) for g in self.raw["g"])
+        if self.scan.is_delta:
+            given = map(f32, self.raw["g"]) if "g" in self.raw else map(_log, self.raw["decay"])
+            logs = masked(tirx.Select(g < _LEAST_G, _LEAST_G, g) for g in given)
             rate = LOG2_E
         else:
             logs, rate = steps, self.rate
@@ -61,3 +62,7 @@ class Factors:
         with code.when(lane < self.tokens // 2):
             self.shared.sums_and_steps(slot).write(lane, sums, steps)
             self.shared.decays_and_weights(slot).write(lane, [*map(tirx.exp2, sums)], weights)
+
+
+def _log(decay: Expr) -> Expr:
+    return code.kept(tirx.log(f32(decay)))

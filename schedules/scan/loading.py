@@ -45,6 +45,8 @@ class Loader:
     def store(self, chunk: Expr, slot: Expr) -> None:
         """Each thread stores the very pieces that it will then refill."""
         pieces = self.pieces["x"]
+        if self.scan["out"].dtype == "float32":  # the state's warps have written it
+            return
         with code.when(chunk >= 0):
             pieces.store(
                 self._window("out", chunk, self.shared.sequence.room), slot * pieces.tile.size

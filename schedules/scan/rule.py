@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from tirsched.schedules.analysis.recurrence import match_recurrence
 from tirsched.schedules.analysis.scan import SCANS, match_scan
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.case import Branch, Case, StandIn
-from tirsched.schedules.core.declined import Declined
 from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.core.labels import Label
 from tirsched.schedules.core.rule import TemplateRule
@@ -39,6 +39,7 @@ from tirsched.schedules.tiles.fill import emit_fill
 from tirsched.tir_kernels._integers import power_of_two
 from tirsched.tir_kernels._loops import host_check
 from tirsched.tir_kernels._options import MAX_SIZE
+from tirsched.tir_kernels._scan.delta import GATED_DELTA_STEP
 from tirsched.tir_kernels._scan.meaning import Scan
 
 
@@ -90,7 +91,7 @@ class ScanCase(Case[Config]):
     def _emit(self, config: Config) -> None:
         scan, problem, gpu = self.scan, self.problem, self.gpu
         if isinstance(config, Carrying):
-            form = delta if "g" in scan else fused_tma if config.tma else fused_cp_async
+            form = delta if scan.is_delta else fused_tma if config.tma else fused_cp_async
             with segments.passes(scan, config, gpu) as each:
                 form.emit(each, problem, gpu)
         elif isinstance(config, DeltaStep):
@@ -119,26 +120,46 @@ class ScanCase(Case[Config]):
 
 
 class Scans(TemplateRule):
-    """The scans of `tir_kernels`."""
+    """The scans of `tir_kernels`, and those that are written as their recurrence."""
 
     only_rule_for = tuple(spec.name for spec in SCANS)
 
     def _match(self, func: tirx.PrimFunc, gpu: Gpu) -> list[Branch]:
-        matched = match_scan(func)
-        if matched is None:
-            raise Declined
-        label, scan = matched
-        kernel, arguments = label
-        problem = Problem(
-            kernel,
-            power_of_two(arguments["batch"]),
-            power_of_two(arguments.get("seq")),
-            scan.heads,
-            scan.dim,
-            scan.groups,
-            scan.state,
-            scan.dtype,
-            scan.chunk if kernel == "chunk_scan" else 0,
-            "z" in scan,
-        )
-        return [Branch(ex.all_of([]), ScanCase(label, scan, problem, gpu))]
+        label, scan = match_scan(func) or _described(match_recurrence(func))
+        whole = Branch(ex.all_of([]), _case(label, scan, gpu))
+        if not delta_step.takes_one_token_of(scan) or ex.static(scan.capacity) not in (None, 1):
+            return [whole]
+        step_label = Label("gated_delta_step", GATED_DELTA_STEP.known(label.arguments))
+        one = Branch(ex.simplify(ex.i64(scan.capacity) == 1), _case(step_label, scan, gpu))
+        return [one] if ex.static(scan.capacity) else [one, whole]
+
+
+def _described(scan: Scan) -> tuple[Label, Scan]:
+    """With the kernel that the tuner measures in its place."""
+    sizes = {"batch": ex.static(scan.batch), "seq": ex.static(scan.capacity), "heads": scan.heads}
+    delta_sizes = {"key_heads": scan.groups, "dim": scan.state, "v_dim": scan.dim}
+    own = (
+        delta_sizes
+        if scan.is_delta
+        else {"groups": scan.groups, "state": scan.state, "dim": scan.dim}
+    )
+    return Label(
+        "gated_delta" if scan.is_delta else "ssd", sizes | own | {"dtype": scan.dtype}
+    ), scan
+
+
+def _case(label: Label, scan: Scan, gpu: Gpu) -> ScanCase:
+    kernel, arguments = label
+    problem = Problem(
+        kernel,
+        power_of_two(arguments["batch"]),
+        power_of_two(arguments.get("seq")),
+        scan.heads,
+        scan.dim,
+        scan.groups,
+        scan.state,
+        scan.dtype,
+        scan.chunk if kernel == "chunk_scan" else 0,
+        "z" in scan,
+    )
+    return ScanCase(label, scan, problem, gpu)

@@ -7,7 +7,7 @@ from tvm.tirx import Expr
 
 from tirsched.schedules.core import code
 from tirsched.schedules.scan.storage import SharedStorage
-from tirsched.schedules.scan.terms import decay
+from tirsched.schedules.scan.terms import decay_in
 from tirsched.schedules.tiles import mma
 from tirsched.schedules.tiles.fragment import BAND, Fragment
 from tirsched.schedules.tiles.operands import causal_masks, mask_pairs
@@ -39,7 +39,7 @@ class ScoreWarps:
             for line, later in zip(cb.lines, self._row_sums, strict=True):
                 columns = zip(line.values, self._column_sums, self._steps, strict=True)
                 for value, earlier, dt in columns:
-                    code.assign(value, value * dt * decay(later - earlier))
+                    code.assign(value, value * dt * decay_in(shared.scan)(later - earlier))
             (steps,) = cb.as_operand(shared.scan.dtype)
             mask_pairs(steps, self._masks)
             target = mma.SliceReader(shared.scores(chunk), "a", cb.lane, cb.first_row, BAND)

@@ -134,7 +134,7 @@ def _emit_chain(segments: Segments, gpu: Gpu) -> None:
                 for total, value in zip(sums, earlier, strict=True):
                     code.assign(total, total + value * factor)
 
-            if "g" in scan:
+            if scan.is_delta:
                 cta.sync()
                 for at_row in range(0, _ROWS, 4):
                     memory.store_shared(

@@ -46,4 +46,4 @@ class StateWarps(CarriedState):
         product.wait(0, y, self.state)
         if "z" in scan:
             gate(scan.dtype, y, self.read("z", slot))
-        self.write_output(slot)
+        self.write_output(slot, chunk)

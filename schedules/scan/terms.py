@@ -16,7 +16,7 @@ LOG2_E = math.log2(math.e)
 
 
 def plainly_read(scan: Scan, *others: Buffer | None) -> list[Buffer]:
-    named = map(scan.tensors.get, ("dt", "A", "g", "D", "dt_bias", "lengths", "offsets"))
+    named = map(scan.tensors.get, ("dt", "A", "g", "decay", "D", "dt_bias", "lengths", "offsets"))
     return [tensor for tensor in (*named, *others) if tensor is not None]
 
 
@@ -26,8 +26,7 @@ def decay(exponent: Expr) -> Expr:
 
 
 def decay_in(scan: Scan) -> Callable[[Expr], Expr]:
-    """The delta rule's `g` may be positive."""
-    return tirx.exp2 if "g" in scan else decay
+    return tirx.exp2 if scan.may_grow else decay
 
 
 def gate(dtype: str, y: Fragment, z: Slice) -> None:

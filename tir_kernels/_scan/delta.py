@@ -123,6 +123,7 @@ def delta_scan(declared: Declared) -> Scan:
         state_layout="np",
         scale=float(given["scale"] or given["dim"] ** -0.5),
         l2norm=bool(given["l2norm"]),
+        may_grow=True,
     )
 
 

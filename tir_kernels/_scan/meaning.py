@@ -34,9 +34,9 @@ class Scan:
     dt_limit: tuple[float, float]
     state_layout: str
     zeroed: bool  # rows of the output that no packed sequence owns
-    # Of the gated delta rule, which is the scan that has a tensor `g`:
-    scale: float = 1.0
+    scale: float = 1.0  # of the delta rule's output
     l2norm: bool = False
+    may_grow: bool = False  # otherwise a decay is held to at most 1
 
     @staticmethod
     def of(function: str, declared: Declared, **sizes: int) -> "Scan":
@@ -60,6 +60,10 @@ class Scan:
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
+
+    @property
+    def is_delta(self) -> bool:
+        return "g" in self or "decay" in self
 
     def group_of(self, head: Index) -> Index:
         return head // (self.heads // self.groups)

@@ -13,10 +13,10 @@ import numpy as np
 from tvm import ir, s_tir, tirx
 from tvm.tirx import Buffer, Expr, Stmt, Var
 
-from tirsched._relax.mixture.probe import on_cpu
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.declined import Declined, require
 from tirsched.schedules.core.evaluate import evaluate
+from tirsched.schedules.core.probe import on_cpu
 from tirsched.tir_kernels._indexing import at
 from tirsched.tir_kernels._integers import ceil_div
 from tirsched.tir_kernels._loops import assign, each, when

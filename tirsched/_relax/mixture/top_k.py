@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from tvm import ir, tirx
 
-from tirsched._relax.mixture.probe import on_cpu
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.declined import require
+from tirsched.schedules.core.probe import on_cpu
 
 _FOREIGN = "it has a top-k's tensors, but computes something else"
 _ROWS = 1100  # more than a CTA has threads
