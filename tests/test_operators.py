@@ -95,7 +95,7 @@ def case(text, device):
 
         checker.check(deliver, rerun=False)
 
-    return "attention" if "k" in tensors else name, tensors, check
+    return "attention" if name == "paged_attention" and "k" in tensors else name, tensors, check
 
 
 def counting(name):

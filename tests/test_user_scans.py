@@ -157,7 +157,7 @@ def test_logits_through_from_torch(name, device):
         got, mod = through_tvm(model, inputs, device)
     assert_as_close_as_eager(got, model, inputs)
     families = [family for _, family in launches(mod)]
-    assert "Scan" in families and {*families} <= {"Scan", "GEMM", "RowWise", "Flash"}
+    assert "Scan" in families and {*families} <= {"Scan", "GEMM", "GEMV", "RowWise", "Flash"}
     assert device == "cuda" or builds_for_a_gpu(mod)
 
 
