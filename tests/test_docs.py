@@ -38,6 +38,7 @@ def check_command(line):
         assert program == "python"
         script = find_spec(arguments[1]).origin if arguments[0] == "-m" else arguments[0]
         source = (ROOT / script).read_text()
+        source += (ROOT / "benchmarks" / "rows.py").read_text() * ("print_rows(" in source)
         assert all(f'"{word}"' in source for word in arguments if word.startswith("--"))
 
 

@@ -232,7 +232,10 @@ def test_plain_functions(use):
     assert_like_stock(built(True, **options), tvm.cpu(), options, steps)
 
 
-@each_use
+@pytest.mark.parametrize(
+    "use",
+    [pytest.param(use, marks=[pytest.mark.slow] * (at % 3 > 0)) for at, use in enumerate(USES)],
+)
 @slow_for_a100
 def test_emulated_schedules(use, target):
     """The cache lives on the CPU, and calls back into the emulator."""
@@ -452,6 +455,7 @@ def test_the_widest_heads_get_a_kernel(role, target):
     assert choose([Flash()], func, target)
 
 
+@pytest.mark.slow
 def test_the_whole_cache_builds_for_a_gpu():
     assert builds_for_a_gpu(module(A100), A100)
 

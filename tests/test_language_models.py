@@ -81,7 +81,9 @@ def dequantized(checkpoint):
 
 
 @both_devices
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "mixtral-int4")) for n in MODELS]
+)
 def test_logits_on_random_weights(name, device):
     """The error may be twice that of transformers in float16, as the kernels' may."""
     config, make = MODELS[name]

@@ -22,6 +22,7 @@ TESTED = {
     "torch._dynamo.backends.common",  # tests/test_backend.py
     "torch._prims_common.is_non_overlapping_and_dense_or_false",
     "torch._scaled_mm",
+    "torch._subclasses.fake_tensor",  # tests/test_mixture_models.py
     "torch._weight_int4pack_mm",
     "torch.utils._python_dispatch",
     "torch.utils._sympy.numbers",

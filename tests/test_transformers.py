@@ -119,7 +119,8 @@ def cases():
     for at, name in enumerate(MODELS):
         for place, dtype in enumerate(("float16", "bfloat16")):
             yield pytest.param(name, dtype, "cuda", marks=pytest.mark.gpu)
-            yield pytest.param(name, dtype, "cpu", marks=[pytest.mark.slow] * ((at + place) % 2))
+            slow = (at + place) % 2 or name == "mamba2"
+            yield pytest.param(name, dtype, "cpu", marks=[pytest.mark.slow] * slow)
 
 
 @pytest.mark.filterwarnings("error:the .* rule failed")

@@ -68,7 +68,9 @@ def written(text, edit=("", "")):
 
 
 @both_devices
-@pytest.mark.parametrize("seq, target", [(70, H100), (1, H100), (40, A100)])
+@pytest.mark.parametrize(
+    "seq, target", [(70, H100), (1, H100), pytest.param(40, A100, marks=pytest.mark.slow)]
+)
 def test_the_delta_rule(seq, target, device):
     sizes = f"batch=2,seq={seq},heads=2,key_heads=1,dim=64,v_dim=16,beta_dtype=float32"
     workload = parse_workload(f"gated_delta:{sizes},initial_states=1,final_states=1")
@@ -122,7 +124,7 @@ def test_apply_rules_takes_a_scheduled_scan_and_leaves_an_edited_one():
         for n, f in functions.items()
     }
     mod = tirsched.apply_rules(H100)(tvm.IRModule(marked))
-    assert len(mod["same"].attrs[CHOSEN]) == 2
+    assert len(mod["same"].attrs[CHOSEN]) == 3
     tvm.ir.assert_structural_equal(mod["edited"].body, marked["edited"].body, map_free_vars=True)
 
 

@@ -36,7 +36,7 @@ from tirsched.schedules.scan.problem import (
     Step,
 )
 from tirsched.schedules.tiles.fill import emit_fill
-from tirsched.tir_kernels._integers import power_of_two
+from tirsched.tir_kernels._integers import ceil_div, power_of_two
 from tirsched.tir_kernels._loops import host_check
 from tirsched.tir_kernels._options import MAX_SIZE
 from tirsched.tir_kernels._scan.delta import GATED_DELTA_STEP
@@ -126,12 +126,17 @@ class Scans(TemplateRule):
 
     def _match(self, func: tirx.PrimFunc, gpu: Gpu) -> list[Branch]:
         label, scan = match_scan(func) or _described(match_recurrence(func))
-        whole = Branch(ex.all_of([]), _case(label, scan, gpu))
+        branches = [Branch(ex.all_of([]), _case(label, scan, gpu))]
+        if label.kernel == "gated_delta" and ex.static(scan.batch) is None:
+            # Once the batch fills the GPU, it pays to solve a chunk once for more columns.
+            few = gpu.sms // (scan.heads * ceil_div(scan.dim, Fused.columns))
+            large = Label(label.kernel, label.arguments | {"batch": 4 * few + 4})
+            branches.insert(0, Branch(scan.batch > few, _case(large, scan, gpu)))
         if not delta_step.takes_one_token_of(scan) or ex.static(scan.capacity) not in (None, 1):
-            return [whole]
+            return branches
         step_label = Label("gated_delta_step", GATED_DELTA_STEP.known(label.arguments))
         one = Branch(ex.simplify(ex.i64(scan.capacity) == 1), _case(step_label, scan, gpu))
-        return [one] if ex.static(scan.capacity) else [one, whole]
+        return [one] if ex.static(scan.capacity) else [one, *branches]
 
 
 def _described(scan: Scan) -> tuple[Label, Scan]:

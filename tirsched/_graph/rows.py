@@ -94,8 +94,11 @@ def _is_inlined(graph: Graph, node: Node, groups: list[_Group], folds: bool) -> 
         and any(one.kernel.reductions for g in groups for one in g.copies)
     ):
         return False
+    is_repeated = any(elements(out) < g.elements for g in groups)
+    if kernel.transposes and is_repeated and all(tensor.is_early for tensor in node.inputs):
+        return False  # a convolution's taps, which every row would gather again
     is_row_term = not out.shape or ex.static(out.shape[-1]) == 1
-    if kernel.is_costly and not is_row_term and any(elements(out) < g.elements for g in groups):
+    if kernel.is_costly and not is_row_term and is_repeated:
         return False
     if len(groups) == 1 or kernel.is_view:
         return True

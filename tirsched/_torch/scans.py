@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tirsched import torch_ops
 from tirsched.tir_kernels._scan.spec import SIZES
@@ -24,8 +25,8 @@ def swap(model: torch.nn.Module) -> ExitStack:
         raise ValueError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     undo, files = ExitStack(), {inspect.getmodule(type(part)) for part in model.modules()}
     found = [(file, name) for file in files for name in _OURS if hasattr(file, name)]
-    if not found:
-        raise ValueError(f"model must come from a file that has one of {', '.join(_OURS)}")
+    if not any(name in _SCANS for _, name in found):
+        raise ValueError(f"model must come from a file that has one of {', '.join(_SCANS)}")
     for file, name in found:
         theirs = getattr(file, name)
         setattr(file, name, functools.partial(_either, _OURS[name], theirs))
@@ -100,8 +101,26 @@ def _delta(
     return results if output_final_state else (results, None)
 
 
-_OURS: dict[str, Callable[..., Any]] = {
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    **others: Any,
+) -> Tensor | None:
+    """`x[B,C,L]` is a view of rows of channels. Tap by tap on those, it compiles to one pass."""
+    usual = activation in ("silu", "swish") and others.get("dilation", 1) == 1
+    if not usual or not torch.compiler.is_compiling():
+        return None
+    taps, length = weight.T.float(), x.shape[-1]
+    rows = functional.pad(x.mT.to(weight.dtype), (0, 0, len(taps) - 1, 0))
+    first, *terms = (rows.narrow(1, at, length).float() * tap for at, tap in enumerate(taps))
+    return functional.silu(sum(terms, first if bias is None else first + bias)).to(x.dtype).mT
+
+
+_SCANS: dict[str, Callable[..., Any]] = {
     "mamba2_chunk_scan": _mamba,
     "torch_chunk_gated_delta_rule": _delta,
     "torch_recurrent_gated_delta_rule": _delta,
 }
+_OURS = _SCANS | {"causal_conv1d_fn": _convolution}

@@ -18,7 +18,6 @@ from tirsched.tir_kernels._operator import OPERATORS
 from tirsched.tir_kernels._options import HALF_DTYPES
 
 _SWAP_HEADS = [0, 2, 1, 3]
-_MOST_TAPS = 8
 
 
 def _sums(call: Call, x: relax.Expr, w: relax.Expr) -> relax.Expr:
@@ -93,34 +92,11 @@ def _convolution(call: Call, x: relax.Expr, w: relax.Expr, bias: Any, *options: 
     strides, padding, dilation = ([*values] * (rank // len(values)) for values in lists)
     if transposed:
         sums = _transposed_convolution(call, x, w, strides, padding, dilation, groups)
-    elif rank == 1 and _is_short_and_depthwise(x, w):
-        sums = _by_taps(call, x, w, strides[0], padding[0], dilation[0])
     else:
         convolve = getattr(op.nn, f"conv{rank}d")
         sums = call.emit(convolve(x, w, strides, padding, dilation, groups, out_dtype=wide))
     by_channel = bias is not None and call.reshape(bias, [*shape_of(bias), *[1] * rank])
     return _finished(call, sums, None if bias is None else by_channel)
-
-
-def _is_short_and_depthwise(x: relax.Expr, w: relax.Expr) -> bool:
-    filters, members, taps = (getattr(size, "value", math.inf) for size in shape_of(w))
-    return members == 1 and taps <= _MOST_TAPS and filters == getattr(shape_of(x)[1], "value", 0)
-
-
-def _by_taps(call: Call, x: relax.Expr, w: relax.Expr, stride: int, pad: int, gap: int) -> Any:
-    """Written out, it is element-wise work, which fuses with the transposes around it."""
-    wide = el.working_type(call.dtype)
-
-    def element(at: el.Index, x: te.Tensor, w: te.Tensor) -> Expr:
-        (b, channel, place), terms = at, []
-        for tap in range(int(w.shape[2])):
-            source = place * stride + (tap * gap - pad)
-            inside, value = tirx.all(source >= 0, source < x.shape[2]), x(b, channel, source)
-            padded = tirx.if_then_else(inside, value, el.constant(0, call.dtype))
-            terms.append(el.cast(padded, wide) * el.cast(w(channel, 0, tap), wide))
-        return sum(terms[1:], terms[0])
-
-    return call.compute(element, x, w)
 
 
 def _transposed_convolution(call: Call, x: relax.Expr, w: relax.Expr, *options: Any) -> relax.Expr:

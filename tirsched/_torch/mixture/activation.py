@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.nn.functional import gelu, silu
 
 from tirsched._torch.mixture.nodes import (
@@ -66,7 +67,7 @@ def gated(result: fx.Node, inner: int) -> Gated:
         layouts.add(parts[columns][0])
         return probes[parts[columns][1]]
 
-    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+    with unset_fake_temporarily():  # under torch.compile, new tensors would have no data
         sizes = torch.logspace(-3, 38, 300, dtype=torch.float64, device="cpu")
         probes = torch.meshgrid([torch.cat([sizes, -sizes])] * 2, indexing="ij")
         got = value(result)
