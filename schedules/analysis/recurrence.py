@@ -26,7 +26,7 @@ _BATCH, _TOKENS, _CONSTANT = 2, 5, 0.5  # in the probe
 _SHARED = {"x": "bthp", "B": "btgn", "C": "btgn", "dt": "bth", "out": "bthp"}
 # Each recurrence's further tensors. `decay` is the delta rule's exp(g), as MLC-LLM passes it.
 _KINDS = {"g": "bth"}, {"decay": "bth"}, {"A": "h"}, {"A": "h", "D": "h"}
-_STATES = [], ["initial_states"], ["final_states"], ["initial_states", "final_states"]
+_STATES = (), ("initial_states",), ("final_states",), ("initial_states", "final_states")
 _ARITHMETIC = tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Cast, tirx.FloatImm, ir.TensorLoad
 Roles = dict[str, int]  # the parameter that each tensor is
 
@@ -85,7 +85,7 @@ def _guesses(tensors: list[Buffer], stored: set[Buffer]) -> Iterator[tuple[Roles
         wanted = _SHARED | kind | dict.fromkeys(states, f"bh{layout}")
         for roles in assigned([*wanted.items()], {}, {}) if len(wanted) == len(tensors) else ():
             yield roles, layout
-            if states == ["final_states"]:  # perhaps in place
+            if states == ("final_states",):  # perhaps in place
                 yield roles | {"initial_states": roles["final_states"]}, layout
 
 

@@ -106,7 +106,8 @@ class _StateWarps(CarriedState):
         raw = narrowed(dtype, (v * scale - recalled * decay for v, scale, recalled, decay in parts))
         for value, decay in zip(y.registers, since_start, strict=True):
             code.assign(value, value * decay)
-        product.start(errors, [raw], inverse(shared, chunk), accumulate=False)
+        for term, tile in enumerate(inverse(shared, chunk)):
+            product.start(errors, [raw], tile, accumulate=term > 0)
         weights, kept = y.spread(table.of_columns(y)[1]), table.first(y.columns - 1)
         product.wait(0, errors)
 

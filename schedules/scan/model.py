@@ -67,7 +67,7 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
         return False
     if isinstance(config, Delta):
         legal = config.tokens in (16, 32, 64) and 3 <= config.stages <= 8
-        legal = legal and (problem.state < 256 or config.tokens <= (32 if gpu.hopper else 16))
+        legal = legal and (problem.state < 256 or config.tokens < 64)
         legal = legal and config.columns in (64, 128 if gpu.hopper and problem.state < 256 else 64)
     elif isinstance(config, DeltaStep):
         legal = config.rows in (8, 16, 32) and 1 <= config.warps <= 8

@@ -7,13 +7,15 @@ The inverse `T` doubles its diagonal blocks: the part below two of them is `T N 
 in powers of `N`, no term then grows beyond the result, so float16 serves even for repeated keys.
 """
 
+import operator
+
 from tvm import tirx
 from tvm.tirx import Expr
 
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.code import Value
-from tirsched.schedules.scan.storage import SCORE_STAGES, SharedStorage
+from tirsched.schedules.scan.storage import SCORE_STAGES, SharedStorage, inverse_terms
 from tirsched.schedules.tiles import halves, launch, mma
 from tirsched.schedules.tiles.fragment import BAND, BLOCK, Fragment
 from tirsched.schedules.tiles.operands import narrowed, widened
@@ -24,8 +26,10 @@ from tirsched.schedules.tiles.wgmma import ROWS, WARPGROUP
 _WORKING, _BARRIER = "float16", 2
 
 
-def inverse(shared: SharedStorage, chunk: Value) -> SharedTile:
-    return shared.square(SCORE_STAGES + chunk % SCORE_STAGES)
+def inverse(shared: SharedStorage, chunk: Value) -> list[SharedTile]:
+    """Its terms."""
+    first, terms = SCORE_STAGES + 2 + chunk % SCORE_STAGES, inverse_terms(shared.scan.dtype)
+    return [shared.square(first + SCORE_STAGES * term) for term in range(terms)]
 
 
 class Solver:
@@ -33,8 +37,8 @@ class Solver:
         self.shared, self.lane, self.tokens = shared, shared.cta.lane, shared.config.tokens
         self.first, self.hopper = warp * BAND, shared.cta.gpu.hopper
         self.has_rows = self.tokens == ROWS or warp < self.tokens // BAND
-        self.system, self.partial = (shared.square(2 * SCORE_STAGES + n) for n in (0, 1))
-        for tile in (inverse(shared, 0), inverse(shared, 1), self.partial):  # above the diagonal
+        self.system, self.partial = (shared.square(SCORE_STAGES + n) for n in (0, 1))
+        for tile in (*inverse(shared, 0), *inverse(shared, 1), self.partial):  # above the diagonal
             clear_rows(tile, 0, tile.rows, shared.cta.thread % WARPGROUP, WARPGROUP)
 
     def solve(self, slot: Expr, chunk: Expr) -> None:
@@ -62,8 +66,19 @@ class Solver:
         )
         kk, qk = (Fragment.empty(1, self.tokens, self.lane, self.first) for _ in "BC")
         later = [table.first(line.row) for line in kk.lines]
-        for result, name in ((kk, "B"), (qk, "C")):
-            product.start(result, shared.tile(name, slot), shared.tile("B", slot), accumulate=False)
+        k, q = (shared.tile(name, slot) for name in "BC")
+        if product.by_warpgroup:
+            for result, left in ((kk, k), (qk, q)):
+                product.start(result, left, k, accumulate=False)
+        else:  # unrolled, ptxas would hold every step's addresses in registers
+            kk.fill(0.0)
+            qk.fill(0.0)
+            with code.loop(k.panels, "panel", unroll=False) as panel:
+                k, q = (
+                    t.column_range(0, t.panel_columns).moved(panel * t.panel_bytes) for t in (k, q)
+                )
+                for result, left in ((kk, k), (qk, q)):
+                    product.start(result, left, k)
         product.wait(0, kk, qk)
         reach = code.variable("reach", kk.row(0, 0) - kk.lane_column)
         for block, (earlier, betas) in enumerate(table.each_pair(self.lane, 0, self.tokens)):
@@ -122,8 +137,13 @@ class Solver:
     def _put(self, chunk: Expr, words: mma.Slice, column: Expr) -> None:
         """Into the inverse that grows here, and the one that the state's warps will read."""
         dtype = self.shared.scan.dtype
-        final = words if dtype == _WORKING else narrowed(dtype, widened(_WORKING, words))
-        for tile, steps in ((self.partial, words), (inverse(self.shared, chunk), final)):
+        terms = [words]
+        if dtype != _WORKING:
+            values = [*map(code.kept, widened(_WORKING, words))]
+            high = narrowed(dtype, values)
+            terms = [high, narrowed(dtype, map(operator.sub, values, widened(dtype, high)))]
+        tiles = self.partial, *inverse(self.shared, chunk)
+        for tile, steps in zip(tiles, (words, *terms), strict=True):
             writer = self._reader(tile, "a", self.first, BAND, column)
             for step, four in enumerate(steps):
                 writer.write(step, four, self.hopper)

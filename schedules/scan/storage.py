@@ -21,16 +21,23 @@ def _widths(problem: Problem, config: Carrying) -> dict[str, int]:
     return {"x": config.columns, "B": problem.state, "C": problem.state} | gate
 
 
-def _squares(config: Carrying) -> int:
+def inverse_terms(dtype: str) -> int:
+    """With repeated keys, the rounding of the delta rule's inverse adds up over a chunk. bfloat16
+    has too few bits for that, so a second term holds what the first one lost."""
+    return 2 if dtype == "bfloat16" else 1
+
+
+def _squares(problem: Problem, config: Carrying) -> int:
     """The delta rule also hands on an inverse, and works on two more such tiles."""
-    return 2 * SCORE_STAGES + 2 if isinstance(config, Delta) else SCORE_STAGES
+    more = SCORE_STAGES * inverse_terms(problem.dtype) + 2
+    return SCORE_STAGES + more * isinstance(config, Delta)
 
 
 def shared_bytes(problem: Problem, config: Carrying) -> int:
     tokens, width = config.tokens, sum(_widths(problem, config).values())
     stage = tile_bytes(tokens, width) + tokens // 2 * _PAIR_BYTES
     barriers = config.tma * pipeline.barrier_bytes(config.stages + SCORE_STAGES)
-    return config.stages * stage + _squares(config) * tile_bytes(tokens, tokens) + barriers
+    return config.stages * stage + _squares(problem, config) * tile_bytes(tokens, tokens) + barriers
 
 
 class SharedStorage:
@@ -59,7 +66,7 @@ class SharedStorage:
 
         widths = _widths(problem, config).items()
         self.first = {name: tiles(config.stages, width) for name, width in widths}
-        self._scores = tiles(_squares(config), tokens)
+        self._scores = tiles(_squares(problem, config), tokens)
         self._factors = cta.shared(config.stages * tokens // 2 * _PAIR_BYTES)
 
     def tile(self, name: str, slot: Value) -> SharedTile:

@@ -71,8 +71,16 @@ def _mamba(
 ) -> Any:
     if not _suits(x, B, C) or dt.dtype != x.dtype or dt_limit[0] < 0 or others.get("z") is not None:
         return None
-    added = {"D": _wide(D), "dt_bias": _wide(dt_bias), "initial_states": _wide(initial_states)}
-    options = {"softplus": dt_softplus, "dt_limit": dt_limit, "final_states": return_final_states}
+    added: dict[str, Any] = {
+        "D": _wide(D),
+        "dt_bias": _wide(dt_bias),
+        "initial_states": _wide(initial_states),
+    }
+    options: dict[str, Any] = {
+        "softplus": dt_softplus,
+        "dt_limit": dt_limit,
+        "final_states": return_final_states,
+    }
     return torch_ops.ssd(x, dt, A.float(), B, C, **added, **options)
 
 
@@ -90,14 +98,17 @@ def _delta(
 ) -> tuple[Tensor, Tensor | None] | None:
     if not _suits(v, q, k) or beta.dtype not in (v.dtype, torch.float32):
         return None
-    series = q, k, v, g.float(), beta
-    options = {"l2norm": use_qk_l2norm_in_kernel, "scale": others.get("scale")}
+    options: dict[str, Any] = {"l2norm": use_qk_l2norm_in_kernel, "scale": others.get("scale")}
     if initial_state is not None and isinstance(q.shape[1], int) and q.shape[1] == 1:
         state = initial_state.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        out = torch_ops.gated_delta_step(state, *(one[:, 0] for one in series), **options)
+        q, k, v, g, beta = (one[:, 0] for one in (q, k, v, g, beta))
+        out = torch_ops.gated_delta_step(state, q, k, v, g.float(), beta, **options)
         return out[:, None], state if output_final_state else None
-    states = {"initial_states": _wide(initial_state), "final_states": output_final_state}
-    results = torch_ops.gated_delta(*series, **states, **options)
+    states: dict[str, Any] = {
+        "initial_states": _wide(initial_state),
+        "final_states": output_final_state,
+    }
+    results = torch_ops.gated_delta(q, k, v, g.float(), beta, **states, **options)
     return results if output_final_state else (results, None)
 
 
