@@ -132,7 +132,7 @@ def test_the_cache_keys_on_what_a_function_computes(device):
             atol=2e-3,
         )
     builds = _library.cache_info().misses
-    torch_ops.attention(q[:, :20], q, q, mask_mod=lambda b, h, x, y: (x - y).abs() < 9)
+    torch_ops.attention(q[:, :36], q, q, mask_mod=lambda b, h, x, y: (x - y).abs() < 9)
     assert _library.cache_info().misses == builds
 
 

@@ -32,7 +32,7 @@ OPTIONS = [
     "weights=fp8,bias=1",
 ]
 FORMS = {
-    "direct": (H100, Direct(2, 2, 1, prefetch=1)),
+    "direct": (H100, Direct(2, 2, 1)),
     "hopper": (H100, Tiles(16, 2, 128, 2, tma=1)),
     "cluster": (H100, Tiles(32, 1, 64, 3, tma=1, cluster=2, narrower=2)),
     "ampere": (A100, Tiles(16, 1, 64, 3)),
@@ -157,6 +157,11 @@ def test_every_default_builds_without_spills(options, target):
 )
 def test_real_sizes(text, target):
     check_on_gpu(text, target)
+
+
+@pytest.mark.gpu
+def test_shallow_stages_of_packed_weights_on_a_busy_gpu():
+    check_on_gpu(layer(64, 128, 8, 2048, 768, "weights=q4"), H100, Tiles(16, 1, 64, 8, tma=1))
 
 
 @pytest.mark.gpu

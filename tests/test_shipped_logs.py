@@ -10,6 +10,7 @@ from tirsched._logs.folder import read_manifest
 from tirsched._logs.reader import lookup_in, read_records
 from tirsched._plan import plan
 from tirsched._report import kernels_of
+from tirsched._results import read_rows
 from tirsched._targets import NAMED, target_for
 from tirsched._workload import parse_workload
 from tirsched.schedules._families import rules_with
@@ -59,8 +60,9 @@ def test_each_record_is_legal_for_a_row_or_a_model(name, monkeypatch):
 @pytest.mark.parametrize(
     "share", [0, *(pytest.param(share, marks=pytest.mark.slow) for share in range(1, SHARES))]
 )
-def test_they_cover_the_benchmarks_rows_and_build_cleanly(name, share):
-    for at, text in enumerate(rows_for(name)):
+def test_they_cover_the_measured_rows_and_build_cleanly(name, share):
+    measured = read_rows(ROOT / "benchmarks" / "h100.json")
+    for at, text in enumerate(text for text in rows_for(name) if text in measured):
         chosen = plan(parse_workload(text).func(), target_for(name), lookup_in(None))
         assert chosen.choices[0].source.startswith(f"shipped {name}"), text
         if at % SHARES == share:

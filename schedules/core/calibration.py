@@ -236,7 +236,7 @@ class Mixture:
     mma_sync: tuple[float, float] = 1.25, 1.9  # its time over the tensor cores' least, on each GPU
     unpacking_cycles: float = 0.02  # for one weight
     idle_warps: float = 1.5  # an SM with only this many warps takes twice as long
-    prefetched_bytes: int = 26_000_000  # of the second product's weights, which L2 can keep
+    least_wgmma_tokens: int = 40  # with weights from registers, a narrower one is no quicker
 
 
 MIXTURE = Mixture()

@@ -12,7 +12,6 @@ from tvm.tirx import Expr
 
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
-from tirsched.schedules.core.calibration import MIXTURE
 from tirsched.schedules.core.code import Value
 from tirsched.schedules.core.hardware import WARP, Gpu
 from tirsched.schedules.moe.description import Layer, Matrix, Weights
@@ -69,12 +68,7 @@ def _down(layer: Layer, config: Direct, cta: launch.Cta) -> None:
     known = code.kept(layer.is_expert(expert))
     rows = [weights.row(block * BAND + cta.lane // LANES_PER_ROW + down, 0) for down in (0, 8)]
     part = _Part(weights, expert, rows, share, config.split, config.unroll, cta.lane)
-    first, row_bytes = part.load(0, known), 2 * weights.items(weights.k)
-    if config.prefetch and cta.gpu.hopper and part.steps > 1:
-        early = cta.index < MIXTURE.prefetched_bytes // (BAND * row_bytes * layer.top_k)
-        with code.when(tirx.all(early, known, cta.lane < 1, share < 1)):
-            count = tirx.min(weights.n - block * BAND, BAND)
-            memory.prefetch(weights.item(expert, block * BAND, 0), count * row_bytes)
+    first = part.load(0, known)
     cta.await_previous_kernel(layer.tensors.values())
     gated = code.registers("gated", 2, "float32", 0.0)
     with code.when(known):

@@ -33,8 +33,11 @@ _SECTOR_DEPTH = 512  # the fewest weights whose scales fill 32 bytes
 
 
 def at_once(config: Tiles) -> int:
-    """The depth of the packed weights that one product takes. Two such lie in registers."""
-    return 32 if config.tokens > 64 or config.warpgroups > 2 else 64
+    """The depth of the packed weights that one product takes.
+
+    A stage must have two at least: with one, the next would be unpacked into its very registers.
+    """
+    return min(32 if config.tokens > 64 else 64, config.depth // 2)
 
 
 def emit(product: Grouped, config: Tiles, gpu: Gpu, shared: int, ctas_per_sm: int) -> None:

@@ -54,7 +54,7 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
         warps = config.warps, config.split * problem.top_k
         room = REGISTERS_PER_SM // (max(*warps, 1) * WARP) >= direct.registers(config)
         within = all(1 <= count <= WARP for count in warps) and 1 <= config.unroll <= 8
-        return within and room and config.prefetch <= gpu.hopper and not problem.alone
+        return within and room and not problem.alone
     legal = (
         config.tokens in _TOKENS
         and config.warpgroups in (1, 2)
@@ -73,12 +73,13 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
 
 def candidates(problem: Problem, gpu: Gpu) -> list[Config]:
     configs: list[Config] = [
-        Direct(*choice, int(gpu.hopper))
-        for choice in itertools.product((4, 8, 2), (2, 1, 4), (4, 6, 1))
+        Direct(*choice) for choice in itertools.product((4, 8, 2), (2, 1, 4), (4, 6, 1))
     ]
     depths = (128, 256, 64) if problem.weights.packed else (64,)
     forms = [(0, 1), *[(1, 1), (1, 2)] * gpu.hopper]
     for tokens, warpgroups, depth, form in itertools.product(_TOKENS, (2, 1), depths, forms):
+        if form[1] > 1 and tokens < 128:  # a wider tile shares the weights more cheaply
+            continue
         narrower = 2 * (tokens > 96 and not problem.weights.packed)
         shape = Tiles(tokens, warpgroups, depth, 2, *form, narrower=narrower * form[0])
         most = _MOST_STAGES if shape.tma else 4
@@ -110,6 +111,7 @@ def estimate_us(problem: Problem, config: Config, gpu: Gpu) -> float:
         return problem.pairs * read_us + 2 * MIXTURE.launch_us
     use, runs = occupancy(problem, config, gpu), _runs(problem, config)
     width = config.tokens - 4 * config.narrower
+    width = max(width, MIXTURE.least_wgmma_tokens * config.tma * weights.packed)
     cycles = 2 * width / gpu.flops_per_cycle * (1 if config.tma else MIXTURE.mma_sync[gpu.hopper])
     cycles += weights.packed * MIXTURE.unpacking_cycles
     fetched = weights.bits / 8 / config.cluster + 2 * config.tokens / config.rows

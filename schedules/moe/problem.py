@@ -35,7 +35,6 @@ class Direct:
     warps: int = logged("warps")  # that share a sum of the first product
     split: int = logged("split")  # and of the second
     unroll: int = logged("unroll")  # 16-byte loads in flight, for each of a lane's two rows
-    prefetch: int = logged("prefetch", 0)  # the second's weights move to L2 during the first
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ def _configurations(problem: Problem) -> Iterator[Config]:
     yield from itertools.starmap(Fused, itertools.product((64, 32, 16), (3, 4, 5, 6), [0], splits))
     yield from itertools.starmap(Fused, itertools.product((64, 32), (4, 3, 2), [1], splits))
     yield from itertools.starmap(Delta, itertools.product((64, 32, 16), (4, 3), (64, 128), splits))
-    yield from itertools.starmap(DeltaStep, itertools.product((16, 8, 32), (4, 8, 2)))
+    yield from itertools.starmap(DeltaStep, itertools.product((16, 8, 32), (8, 4, 2)))
     members = problem.heads // problem.groups
     runs = sorted({ceil_div(members, parts) for parts in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)})
     yield from itertools.starmap(Rows, itertools.product((128, 64), (64, 32), runs, (2, 3, 4)))

@@ -405,16 +405,15 @@ class Instruction:
         self._wgmma(partial(self._described, self.one(-7), rows, self.one(-2)), -6, self.one(-1))
 
     def wgmma_f16_rs(self):
-        left = self._left_from_registers(-9)
-        self._wgmma(lambda: left, -5, self.one(-1))
+        """Its registers are read as late as it may end, so a loop that reuses them shows."""
+        self._wgmma(partial(self._left_from_registers, -9), -5, self.one(-1))
 
     def wgmma_fp8_ss(self):
         rows = self.warp.threads[0] // 32 % 4 * 16 + np.arange(16)
         self._wgmma(partial(self._described, self.one(-5), rows, False), -4, False)
 
     def wgmma_fp8_rs(self):
-        left = self._left_from_registers(-8)
-        self._wgmma(lambda: left, -4, False)
+        self._wgmma(partial(self._left_from_registers, -8), -4, False)
 
     def wgmma_int_ss(self):
         rows = self.warp.threads[0] // 32 % 4 * 16 + np.arange(16)
