@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import tvm
+from sampling import GREEDY, Sampler
 from tvm import relax, te
 from tvm.relax.frontend import nn
 
@@ -29,12 +30,14 @@ def last_row(x: nn.Tensor) -> nn.Tensor:
 
 
 class LanguageModel(ABC):
-    """One sequence. `module` has `prefill` and `decode`, which give the last token's logits."""
+    """A batch of sequences. `module` has `prefill` for one's prompt, and `decode` for all."""
 
     module: tvm.IRModule
 
-    def __init__(self, target: tvm.target.Target) -> None:
-        self.target = target
+    def __init__(self, target: tvm.target.Target, batch: int) -> None:
+        if batch < 1:
+            raise ValueError(f"batch must be at least 1, got {batch}")
+        self.target, self.batch = target, batch
 
     def build(self, logs: str | None = None) -> Any:
         pipeline = tirsched.pipeline(self.target, logs=logs)  # the one line that differs from stock
@@ -46,21 +49,32 @@ class LanguageModel(ABC):
         self.weights = tvm.runtime.convert([self.tensor(w) for w in self.convert(state_dict)])
         self.reset()
 
-    def tensor(self, values: torch.Tensor) -> tvm.runtime.Tensor:
+    def tensor(self, values: torch.Tensor, dtype: torch.dtype | None = None) -> tvm.runtime.Tensor:
         """A copy, since TVM wants 64-byte alignment."""
-        copy = values.to(self.device, copy=True, memory_format=torch.contiguous_format)
+        copy = values.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
         return tvm.runtime.from_dlpack(copy.detach())
 
-    def logits(self, tokens: Sequence[int]) -> torch.Tensor:
-        """Of the token that follows these, which follow all since the last `reset`."""
-        function = self.machine["prefill" if len(tokens) > 1 else "decode"]
-        ids = self.tensor(torch.tensor(tokens, dtype=torch.int32))
-        return torch.from_dlpack(self.call(function, ids))[0]
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> torch.Tensor:
+        """Adds a prompt to each sequence, and gives the logits of the tokens that follow."""
+        if len(prompts) != self.batch or not all(prompts):
+            raise ValueError(f"prompts must be {self.batch} lists, each of at least one token")
+        ids = [self.tensor(torch.tensor(prompt), torch.int32) for prompt in prompts]
+        return torch.cat([*map(torch.from_dlpack, self.run_prefill(ids))])
 
-    def generate(self, prompt: Sequence[int], count: int) -> Iterator[int]:
+    def decode(self, tokens: torch.Tensor) -> torch.Tensor:
+        """The same for one token each."""
+        if tokens.shape != (self.batch,):
+            raise ValueError(f"tokens must have shape ({self.batch},), got {tuple(tokens.shape)}")
+        return torch.from_dlpack(self.run_decode(self.tensor(tokens, torch.int32)))
+
+    def generate(
+        self, prompts: Sequence[Sequence[int]], count: int, sample: Sampler = GREEDY
+    ) -> Iterator[list[int]]:
+        """Each step's token for every sequence. Nothing else leaves the device."""
+        tokens = None
         for _ in range(count):
-            prompt = [int(self.logits(prompt).argmax())]
-            yield prompt[0]
+            tokens = sample(self.prefill(prompts) if tokens is None else self.decode(tokens))
+            yield tokens.tolist()
 
     @abstractmethod
     def convert(self, state_dict: Weights) -> Iterator[torch.Tensor]:
@@ -70,4 +84,7 @@ class LanguageModel(ABC):
     def reset(self) -> None: ...
 
     @abstractmethod
-    def call(self, function: Any, ids: tvm.runtime.Tensor) -> tvm.runtime.Tensor: ...
+    def run_prefill(self, prompts: list[tvm.runtime.Tensor]) -> list[tvm.runtime.Tensor]: ...
+
+    @abstractmethod
+    def run_decode(self, ids: tvm.runtime.Tensor) -> tvm.runtime.Tensor: ...

@@ -1,5 +1,6 @@
 """Llama, Mixtral or Qwen3-MoE on TVM's paged KV cache, in float16 or with int4 weights."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache, RopeMode, TIRPagedKVCache
 
 ROPE_TYPES = "default", "llama3"
+PAGE = 16
 
 
 class Layer(nn.Module):
@@ -51,29 +53,35 @@ def norm(config: Any, width: int) -> nn.RMSNorm:
 
 
 class Network(nn.Module):
-    def __init__(self, config: Any, target: tvm.target.Target, context: int, int4: bool) -> None:
-        self.config, self.target, self.context = config, target, context
+    def __init__(
+        self, config: Any, target: tvm.target.Target, context: int, int4: bool, batch: int
+    ) -> None:
+        self.config, self.target, self.context, self.batch = config, target, context, batch
         self.embedding = nn.Embedding(config.vocab_size, config.hidden_size, DTYPE)
         self.layers = nn.ModuleList([Layer(config, int4) for _ in range(config.num_hidden_layers)])
         self.norm = norm(config, config.hidden_size)
         self.head = nn.Parameter((config.vocab_size, config.hidden_size), DTYPE)
 
-    def prefill(self, ids: nn.Tensor, cache: PagedKVCache) -> nn.Tensor:
+    def hidden(self, ids: nn.Tensor, cache: PagedKVCache) -> nn.Tensor:
         x = self.embedding(ids)
         for index, layer in enumerate(self.layers):
             x = layer(x, cache, index)
-        return product(self.norm(last_row(x)), self.head)
+        return x
 
-    decode = prefill
+    def prefill(self, ids: nn.Tensor, cache: PagedKVCache) -> nn.Tensor:
+        return product(self.norm(last_row(self.hidden(ids, cache))), self.head)
+
+    def decode(self, ids: nn.Tensor, cache: PagedKVCache) -> nn.Tensor:
+        return product(self.norm(self.hidden(ids, cache)), self.head)
 
     def create_cache(self) -> PagedKVCache:
         config, rope = self.config, self.config.rope_parameters
         return TIRPagedKVCache(
             attn_kind="mha",
-            max_batch_size=1,
-            max_total_seq_len=self.context,
-            prefill_chunk_size=self.context,
-            page_size=16,
+            max_batch_size=self.batch,
+            max_total_seq_len=self.batch * math.ceil(self.context / PAGE) * PAGE,
+            prefill_chunk_size=max(self.context, self.batch),
+            page_size=PAGE,
             support_sliding_window=0,
             layer_partition=relax.ShapeExpr([0, len(self.layers)]),
             num_hidden_layers=len(self.layers),
@@ -97,22 +105,27 @@ class Network(nn.Module):
 
 class Llama(LanguageModel):
     def __init__(
-        self, config: Any, target: tvm.target.Target, context: int = 2048, int4: bool = False
+        self,
+        config: Any,
+        target: tvm.target.Target,
+        context: int = 2048,
+        int4: bool = False,
+        batch: int = 1,
     ) -> None:
         others = "attention_bias", "mlp_bias", "sliding_window", "mlp_only_layers"
         if any(getattr(config, name, None) for name in others) or config.hidden_act != "silu":
             raise ValueError(f"config must have SiLU, and none of {', '.join(others)}")
         if config.rope_parameters["rope_type"] not in ROPE_TYPES:
             raise ValueError(f"rope_type must be default or llama3, got {config.rope_parameters}")
-        super().__init__(target)
+        super().__init__(target, batch)
         self.config, self.int4, self.context = config, int4, context
         cache = {"cache": nn.spec.Object(PagedKVCache), **PACKED}
         functions = {
             "prefill": {"ids": nn.spec.Tensor(["tokens"], "int32"), **cache},
-            "decode": {"ids": nn.spec.Tensor([1], "int32"), **cache},
+            "decode": {"ids": nn.spec.Tensor([batch], "int32"), **cache},
             "create_cache": {"$": {"param_mode": "none", "effect_mode": "none"}},
         }
-        self.module, _ = Network(config, target, context, int4).export_tvm(functions)
+        self.module, _ = Network(config, target, context, int4, batch).export_tvm(functions)
 
     def convert(self, state_dict: Weights) -> Iterator[torch.Tensor]:
         def weight(name: str) -> torch.Tensor:
@@ -137,17 +150,31 @@ class Llama(LanguageModel):
         yield from map(weight, ("model.norm", "lm_head"))
 
     def reset(self) -> None:
-        self.cache, self.length = self.machine["create_cache"](), 0
-        self.tell_cache("add_sequence", 0)
+        self.cache, self.lengths = self.machine["create_cache"](), [0] * self.batch
+        for sequence in range(self.batch):
+            self.tell_cache("add_sequence", sequence)
 
     def tell_cache(self, verb: str, *arguments: Any) -> None:
         tvm.get_global_func(f"vm.builtin.kv_state_{verb}")(self.cache, *arguments)
 
-    def call(self, function: Any, ids: tvm.runtime.Tensor) -> tvm.runtime.Tensor:
-        if self.length + ids.shape[0] > self.context:
+    def run_prefill(self, prompts: list[tvm.runtime.Tensor]) -> list[tvm.runtime.Tensor]:
+        self.lengthen([ids.shape[0] for ids in prompts])
+        return [self.call("prefill", ids, [at], ids.shape) for at, ids in enumerate(prompts)]
+
+    def run_decode(self, ids: tvm.runtime.Tensor) -> tvm.runtime.Tensor:
+        self.lengthen(ones := [1] * self.batch)
+        return self.call("decode", ids, [*range(self.batch)], ones)
+
+    def lengthen(self, counts: list[int]) -> None:
+        lengths = [length + count for length, count in zip(self.lengths, counts, strict=True)]
+        if max(lengths) > self.context:
             raise ValueError(f"the text must be at most {self.context} tokens, the context's size")
-        self.length += ids.shape[0]
-        self.tell_cache("begin_forward", tvm_ffi.Shape([0]), tvm_ffi.Shape(ids.shape))
-        logits = function(ids, self.cache, self.weights)
+        self.lengths = lengths
+
+    def call(
+        self, name: str, ids: tvm.runtime.Tensor, sequences: list[int], counts: list[int]
+    ) -> tvm.runtime.Tensor:
+        self.tell_cache("begin_forward", tvm_ffi.Shape(sequences), tvm_ffi.Shape(counts))
+        logits = self.machine[name](ids, self.cache, self.weights)
         self.tell_cache("end_forward")
         return logits

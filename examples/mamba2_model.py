@@ -1,7 +1,7 @@
 """A Mamba-2 model: the fused scan for a prompt, and the one-token step after it."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import tvm
@@ -11,6 +11,8 @@ from tvm.relax.frontend import nn
 
 from tirsched import relax_ops
 
+Index: TypeAlias = int | tirx.Expr
+
 
 def norm(x: nn.Tensor, weight: nn.Tensor, epsilon: float, groups: int = 1) -> nn.Tensor:
     if groups == 1:
@@ -18,6 +20,10 @@ def norm(x: nn.Tensor, weight: nn.Tensor, epsilon: float, groups: int = 1) -> nn
     size = x.shape[1] // groups
     normed = nn.rms_norm(x.reshape(x.shape[0], groups, size), nn.ones([size], x.dtype), -1, epsilon)
     return normed.reshape(*x.shape) * weight
+
+
+def is_step(rows: nn.Tensor | te.Tensor) -> bool:
+    return isinstance(rows.shape[0], int | tirx.IntImm)
 
 
 class Layer(nn.Module):
@@ -34,7 +40,10 @@ class Layer(nn.Module):
         self.out = nn.Parameter([config.hidden_size, self.inner], DTYPE)
 
     def forward(self, x: nn.Tensor, past: nn.Tensor, state: nn.Tensor) -> list[nn.Tensor]:
-        """A row of the projection holds z, then x, B and C before their convolution, then dt."""
+        """A row of the projection holds z, then x, B and C before their convolution, then dt.
+
+        `x` is one sequence's prompt, or a fixed number of rows with one token of each sequence.
+        """
         config, tokens, epsilon = self.config, x.shape[0], self.config.layer_norm_epsilon
         rows = product(norm(x, self.norm, epsilon), self.into).astype(DTYPE)
         xbc = nn.tensor_expr_op(self.convolve, "convolve", [rows, past, self.taps, self.conv_bias])
@@ -43,7 +52,7 @@ class Layer(nn.Module):
         options = dict(
             D=self.D, dt_bias=self.dt_bias, softplus=True, dt_limit=config.time_step_limit
         )
-        if isinstance(tokens, int):
+        if is_step(x):
             y, state = relax_ops.ssd_step(state, xbc, dt, self.A, z=rows, **options)
         else:
             xbc, dt, rows = (tensor.reshape(1, *tensor.shape) for tensor in (xbc, dt, rows))
@@ -52,25 +61,36 @@ class Layer(nn.Module):
         y = norm(y.reshape(tokens, self.inner), self.gated_norm, epsilon, config.n_groups)
         return [x + product(y, self.out).astype(x.dtype), past, state]
 
-    def earlier(self, rows: te.Tensor, past: te.Tensor, t: tirx.Expr, c: tirx.Expr) -> tirx.Expr:
-        """Channel `c` of the remembered tokens and then the new ones."""
-        count = past.shape[0]
-        return tirx.if_then_else(t < count, past[t, c], rows[t - count, self.inner + c])
+    def earlier(
+        self, rows: te.Tensor, past: te.Tensor, sequence: Index, t: Index, c: Index
+    ) -> tirx.Expr:
+        """Channel `c` of a sequence's remembered tokens and then its new ones."""
+        count = self.config.conv_kernel - 1
+        old, new = past[sequence * count + t, c], rows[sequence + t - count, self.inner + c]
+        return tirx.if_then_else(t < count, old, new)
 
     def convolve(
         self, rows: te.Tensor, past: te.Tensor, taps: te.Tensor, bias: te.Tensor
     ) -> te.Tensor:
-        def element(t: tirx.Var, c: tirx.Var) -> tirx.Expr:
+        def element(row: tirx.Var, c: tirx.Var) -> tirx.Expr:
+            sequence, t = (row, 0) if is_step(rows) else (0, row)
             total = bias[c].astype("float32")
             for tap in range(self.config.conv_kernel):
-                value = self.earlier(rows, past, t + tap, c)
+                value = self.earlier(rows, past, sequence, t + tap, c)
                 total += taps[tap, c].astype("float32") * value.astype("float32")
             return (total * tirx.sigmoid(total)).astype(DTYPE)
 
         return te.compute((rows.shape[0], self.channels), element)
 
     def remember(self, rows: te.Tensor, past: te.Tensor) -> te.Tensor:
-        return te.compute(past.shape, lambda t, c: self.earlier(rows, past, t + rows.shape[0], c))
+        count = self.config.conv_kernel - 1
+
+        def element(at: tirx.Var, c: tirx.Var) -> tirx.Expr:
+            if is_step(rows):
+                return self.earlier(rows, past, at // count, at % count + 1, c)
+            return self.earlier(rows, past, 0, at + rows.shape[0], c)
+
+        return te.compute(past.shape, element)
 
     def step_sizes(self, rows: te.Tensor) -> te.Tensor:
         first = self.inner + self.channels
@@ -91,28 +111,33 @@ class Network(nn.Module):
         for layer, past, state in zip(self.layers, states[::2], states[1::2], strict=True):
             x, *changed = layer(x, past, state)
             following += changed
-        x = norm(last_row(x), self.norm, self.config.layer_norm_epsilon)
+        x = norm(x if is_step(x) else last_row(x), self.norm, self.config.layer_norm_epsilon)
         return product(x, self.head), following
 
     decode = prefill
 
 
 class Mamba2(LanguageModel):
-    def __init__(self, config: Any, target: tvm.target.Target) -> None:
+    def __init__(self, config: Any, target: tvm.target.Target, batch: int = 1) -> None:
         if config.use_bias or not config.use_conv_bias or config.hidden_act != "silu":
             raise ValueError("config must describe a Mamba-2 with SiLU, and a bias in conv1d alone")
-        super().__init__(target)
-        self.network = network = Network(config)
-        past = [config.conv_kernel - 1, network.layers[0].channels], DTYPE
-        state = [1, config.num_heads, config.head_dim, config.state_size], "float32"
-        self.state_types = [past, state] * config.num_hidden_layers
-        rest = {"states": tuple(nn.spec.Tensor(*kind) for kind in self.state_types), **PACKED}
-        self.module, _ = network.export_tvm(
-            {
-                "prefill": {"ids": nn.spec.Tensor(["tokens"], "int32"), **rest},
-                "decode": {"ids": nn.spec.Tensor([1], "int32"), **rest},
+        super().__init__(target, batch)
+        self.network = Network(config)
+        functions = {
+            name: {
+                "ids": nn.spec.Tensor([tokens], "int32"),
+                "states": tuple(nn.spec.Tensor(*kind) for kind in self.state_types(sequences)),
+                **PACKED,
             }
-        )
+            for name, tokens, sequences in [("prefill", "tokens", 1), ("decode", batch, batch)]
+        }
+        self.module, _ = self.network.export_tvm(functions)
+
+    def state_types(self, sequences: int) -> list[tuple[list[int], str]]:
+        config = self.network.config
+        past = [sequences * (config.conv_kernel - 1), self.network.layers[0].channels], DTYPE
+        state = [sequences, config.num_heads, config.head_dim, config.state_size], "float32"
+        return [past, state] * len(self.network.layers)
 
     def convert(self, state_dict: Weights) -> Iterator[torch.Tensor]:
         residual = getattr(torch, self.network.residual)
@@ -130,9 +155,24 @@ class Mamba2(LanguageModel):
     def reset(self) -> None:
         self.states = [
             self.tensor(torch.zeros(shape, dtype=getattr(torch, dtype), device=self.device))
-            for shape, dtype in self.state_types
+            for shape, dtype in self.state_types(self.batch)
         ]
 
-    def call(self, function: Any, ids: tvm.runtime.Tensor) -> tvm.runtime.Tensor:
-        logits, self.states = function(ids, self.states, self.weights)
+    def run_prefill(self, prompts: list[tvm.runtime.Tensor]) -> list[tvm.runtime.Tensor]:
+        if self.batch == 1:  # the states need no copying
+            return [self.call("prefill", prompts[0])]
+        parts = zip(*(torch.from_dlpack(s).chunk(self.batch) for s in self.states), strict=True)
+        all_logits = []
+        for ids, own in zip(prompts, parts, strict=True):
+            logits, changed = self.machine["prefill"](ids, [*map(self.tensor, own)], self.weights)
+            all_logits.append(logits)
+            for part, state in zip(own, changed, strict=True):
+                part.copy_(torch.from_dlpack(state))
+        return all_logits
+
+    def run_decode(self, ids: tvm.runtime.Tensor) -> tvm.runtime.Tensor:
+        return self.call("decode", ids)
+
+    def call(self, name: str, ids: tvm.runtime.Tensor) -> tvm.runtime.Tensor:
+        logits, self.states = self.machine[name](ids, self.states, self.weights)
         return logits

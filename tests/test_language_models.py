@@ -4,6 +4,7 @@ import copy
 import itertools
 import re
 import sys
+from functools import partial
 
 import pytest
 import tokenizers
@@ -44,11 +45,11 @@ HEADS = dict(num_attention_heads=4, num_key_value_heads=2, num_experts_per_tok=2
 MIXTRAL = transformers.MixtralConfig(intermediate_size=64, num_local_experts=4, **HEADS)
 QWEN = transformers.Qwen3MoeConfig(moe_intermediate_size=64, num_experts=4, head_dim=64, **HEADS)
 MODELS = {
-    "mixtral-int4": (MIXTRAL, lambda target: Llama(MIXTRAL, target, context=128, int4=True)),
-    "qwen3-moe": (QWEN, lambda target: Llama(QWEN, target, context=128)),
-    "llama": (LLAMA, lambda target: Llama(LLAMA, target, context=128)),
-    "llama-int4": (LLAMA, lambda target: Llama(LLAMA, target, context=128, int4=True)),
-    "mamba2": (MAMBA, lambda target: Mamba2(MAMBA, target)),
+    "mixtral-int4": (MIXTRAL, partial(Llama, MIXTRAL, context=128, int4=True)),
+    "qwen3-moe": (QWEN, partial(Llama, QWEN, context=128)),
+    "llama": (LLAMA, partial(Llama, LLAMA, context=128)),
+    "llama-int4": (LLAMA, partial(Llama, LLAMA, context=128, int4=True)),
+    "mamba2": (MAMBA, partial(Mamba2, MAMBA)),
 }
 
 
@@ -90,14 +91,39 @@ def test_logits_on_random_weights(name, device):
     checkpoint, model = random_checkpoint(config), make(target_on(device))
     model.load(model.build(), checkpoint.state_dict())
     tokens, ends = torch.randint(config.vocab_size, (1, 112)), [70, 71, 72, 75, 111, 112]
-    got = [model.logits(tokens[0, a:b].tolist()).cpu() for a, b in itertools.pairwise([0, *ends])]
+    parts = [tokens[:, a:b] for a, b in itertools.pairwise([0, *ends])]
+    got = [model.decode(p[0]) if p.numel() == 1 else model.prefill(p.tolist()) for p in parts]
 
     reference = dequantized(checkpoint) if "int4" in name else checkpoint
     plain, exact = (reference.to(t)(tokens).logits[0] for t in (torch.float16, torch.float64))
-    error = (torch.stack(got) - exact[[end - 1 for end in ends]]).abs().max()
+    error = (torch.cat(got).cpu() - exact[[end - 1 for end in ends]]).abs().max()
     assert error <= 2 * (plain - exact).abs().max() < exact.std() / 10
     model.reset()
-    assert torch.equal(model.logits(tokens[0, :70].tolist()).cpu(), got[0])
+    assert torch.equal(model.prefill(parts[0].tolist()), got[0])
+
+
+@both_devices
+@pytest.mark.parametrize("name", ["llama", "mamba2"])
+def test_a_batch_of_uneven_sequences(name, device):
+    """Each sequence is held to transformers on it alone. The longest fills the context."""
+    config, make = MODELS[name]
+    checkpoint, model = random_checkpoint(config), make(target_on(device), batch=3)
+    model.load(model.build(), checkpoint.state_dict())
+    starts, steps = [1, 122, 17], 4
+    texts = [torch.randint(config.vocab_size, (start + steps + 2,)) for start in starts]
+    pairs = [*zip(texts, starts, strict=True)]
+    got = [model.prefill([text[:start].tolist() for text, start in pairs])]
+    got += [model.decode(torch.stack([t[start + i] for t, start in pairs])) for i in range(steps)]
+    got += [model.prefill([text[-2:].tolist() for text in texts])]
+    models = [copy.deepcopy(checkpoint).to(t) for t in (torch.float16, torch.float64)]
+    for (text, start), ours in zip(pairs, torch.stack(got, 1).cpu(), strict=True):
+        plain, exact = (one(text[None]).logits[0] for one in models)
+        error = (ours - exact[[*range(start - 1, start + steps), -1]]).abs().max()
+        assert error <= 2 * (plain - exact).abs().max() < exact.std() / 10
+    with pytest.raises(ValueError, match="prompts must be 3 lists"):
+        model.prefill([[1], [], [2]])
+    with pytest.raises(ValueError, match=r"tokens must have shape \(3,\)"):
+        model.decode(torch.tensor([1]))
 
 
 def test_smollm2_gives_the_greedy_tokens_of_transformers():
@@ -109,9 +135,9 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers():
     expected = checkpoint.generate(torch.tensor([prompt]), max_new_tokens=16, do_sample=False)
     model = Llama(checkpoint.config, target_on("cpu"), context=32)
     model.load(model.build(), checkpoint.state_dict())
-    assert [*prompt, *model.generate(prompt, 16)] == expected[0].tolist()
+    assert [*prompt, *itertools.chain(*model.generate([prompt], 16))] == expected[0].tolist()
     with pytest.raises(ValueError, match="at most 32 tokens"):
-        model.logits(prompt * 10)
+        model.prefill([prompt * 10])
 
 
 @slow_for_a100
@@ -148,36 +174,42 @@ def test_an_exported_library_runs_without_tirsched(tmp_path, device):
     executable.export_library(str(tmp_path / "model.so"))
     model.load(executable, random_checkpoint(LLAMA).state_dict())
     ids = torch.arange(40, dtype=torch.int32, device=device)
-    tensors = [ids, model.logits(ids.tolist()), *map(torch.from_dlpack, model.weights)]
+    tensors = [ids, model.prefill([ids.tolist()])[0], *map(torch.from_dlpack, model.weights)]
     torch.save(tensors, tmp_path / "tensors.pt")
     arguments = tmp_path / "model.so", tmp_path / "tensors.pt", device
     assert run_python("-c", WITHOUT_TIRSCHED, *arguments).split() == ["True"]
 
 
 @pytest.mark.parametrize("config", [MAMBA, pytest.param(QWEN, marks=pytest.mark.slow)])
-def test_generate_continues_a_text_from_a_folder(config, tmp_path):
+def test_generate_continues_texts_from_a_folder(config, tmp_path):
     words = {f"w{index}": index for index in range(config.vocab_size)}
     splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
     splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=splitter).save_pretrained(tmp_path)
     checkpoint = random_checkpoint(config)
     checkpoint.save_pretrained(tmp_path)
-    tokens = checkpoint.float().generate(torch.tensor([[5, 9, 7]]), max_new_tokens=4)[0]
+    prompts = [5, 9, 7], [11]
+    tokens = [checkpoint.float().generate(torch.tensor([p]), max_new_tokens=4)[0] for p in prompts]
     options = "--model", tmp_path, "--tokens", 4, "--save", tmp_path / "module.json"
-    text = run_python(ROOT / "examples" / "generate.py", "w5 w9 w7", *options)
-    assert text.split() == [f"w{token}" for token in tokens]
+    texts = run_python(ROOT / "examples" / "generate.py", "w5 w9 w7", "w11", *options)
+    assert [*map(str.split, texts.split("\n\n"))] == [[f"w{t}" for t in one] for one in tokens]
     assert "prefill" in tvm.ir.load_json((tmp_path / "module.json").read_text())
 
 
 @pytest.mark.parametrize(
-    "name, phases", [("llama", ["prefill", "decode"]), ("mamba2", ["prefill"])]
+    "name, batch, rows",
+    [
+        ("llama", 1, ["prefill,context=20", "decode,context=20"]),
+        ("llama-int4", 2, ["prefill,context=20,batch=2", "decode,context=20,batch=2"]),
+        ("mamba2", 1, ["prefill,context=20"]),
+    ],
 )
 @pytest.mark.slow
-def test_the_benchmark_checks_and_times_each_phase(name, phases, monkeypatch):
+def test_the_benchmark_checks_and_times_each_phase(name, batch, rows, monkeypatch):
     monkeypatch.setattr(benchmark, "ROUNDS", 1)
-    measured = benchmark.measure(name, MODELS[name][0], target_on("cpu"), 20)
-    rows = {row["workload"]: row for row in measured}
-    assert list(rows) == [f"model:{name},{phase},context=20" for phase in phases]
-    for row in rows.values():
+    measured = benchmark.measure(name, MODELS[name][0], target_on("cpu"), 20, batch)
+    latest = {row["workload"]: row for row in measured}
+    assert list(latest) == [f"model:{name},{row}" for row in rows]
+    for row in latest.values():
         assert 0 < row["error"] < 0.01 and row["us"] > 0 and row["peer_us"] > 0
         assert ("stock_us" in row) == (name == "llama")
