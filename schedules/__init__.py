@@ -6,9 +6,18 @@ from tirsched.schedules import intrinsics
 from tirsched.schedules._families import all_rules as _all_rules
 from tirsched.schedules._space import lower, space
 from tirsched.schedules._traces import prepare, traced
-from tirsched.schedules._workspace import workspace_size
+from tirsched.schedules._workspace import with_fixed_workspace, workspace_size
 
-__all__ = ["intrinsics", "lower", "prepare", "rules", "space", "traced", "workspace_size"]
+__all__ = [
+    "intrinsics",
+    "lower",
+    "prepare",
+    "rules",
+    "space",
+    "traced",
+    "with_fixed_workspace",
+    "workspace_size",
+]
 
 
 def rules(*, tf32: bool = False) -> list[dlight.ScheduleRule]:

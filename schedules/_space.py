@@ -94,7 +94,7 @@ def space(target: Target | str, *, candidates: int = 32, tf32: bool = False) -> 
         ]
 
     def generate(sch: s_tir.Schedule) -> list[s_tir.Schedule]:
-        func = sch.mod["main"]
+        _require_fixed_sizes(func := sch.mod["main"])
         found = (
             by_primitives(func, first) or by_templates(sch) or by_primitives(func, [Contraction()])
         )
@@ -103,6 +103,22 @@ def space(target: Target | str, *, candidates: int = 32, tf32: bool = False) -> 
     return ms.space_generator.ScheduleFn(
         generate, sch_rules=[], postprocs=[_Lower(resolved)], mutator_probs={_Resample(): 1.0}
     )
+
+
+def _require_fixed_sizes(func: tirx.PrimFunc) -> None:
+    """MetaSchedule would fail later, on a cast that names nothing."""
+    for tensor in func.params:
+        for size in getattr(tensor, "shape", ()):
+            if not isinstance(size, tirx.IntImm):
+                remedy = (
+                    "tune schedules.with_fixed_workspace(func)"
+                    if tensor.name == "workspace"
+                    else "make it a number"
+                )
+                raise ValueError(
+                    f"MetaSchedule needs fixed sizes, and {tensor.name} has the symbolic size"
+                    f" {size}: {remedy}, or use tirsched.tune, which takes symbolic sizes"
+                )
 
 
 @derived_object

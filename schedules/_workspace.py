@@ -2,7 +2,7 @@
 
 from tvm import tirx
 
-from tirsched.schedules.core.labels import verified_label
+from tirsched.schedules.core.labels import verified_label, with_workspace_of
 from tirsched.tir_kernels._options import size
 from tirsched.tir_kernels._spec import KERNELS
 
@@ -20,3 +20,8 @@ def workspace_size(func: tirx.PrimFunc, **lengths: int) -> int:
     given = label.arguments | lengths
     known = {name: 0 if given[name] == 0 else size(name, given[name]) for name in spec.lengths}
     return int(spec.workspace(given | known))
+
+
+def with_fixed_workspace(func: tirx.PrimFunc, **lengths: int) -> tirx.PrimFunc:
+    """`func` with a `workspace` of exactly `workspace_size` elements, as MetaSchedule needs."""
+    return with_workspace_of(func, workspace_size(func, **lengths))

@@ -146,6 +146,29 @@ def test_the_space_plugs_into_tune_tir(tmp_path, without_a_gpu):
     assert encode(choice.config) in replayed["main"].attrs["tirsched.chosen"][0]
 
 
+ATTENTION = tir_kernels.attention(batch=1, q_len=256, kv_len=256, heads=2, dim=64)
+
+
+def test_tune_tir_takes_attention_with_a_fixed_workspace(tmp_path, without_a_gpu):
+    fixed = schedules.with_fixed_workspace(ATTENTION)
+    assert len(ms.tune_tir(fixed, H100, str(tmp_path), 2, **without_a_gpu)) == 2
+    (choice,) = plan(ATTENTION, H100, lookup_in(tmp_path)).choices
+    assert choice.source.endswith("line 1")
+
+
+@pytest.mark.parametrize(
+    "func, message",
+    [
+        (tir_kernels.gemm(m=None, n=512, k=512), "x has the symbolic size m: make it a number"),
+        (ATTENTION, "symbolic size workspace_size: tune schedules.with_fixed_workspace"),
+    ],
+    ids=["rows", "workspace"],
+)
+def test_tune_tir_names_a_symbolic_size(func, message, tmp_path, without_a_gpu):
+    with pytest.raises(ValueError, match=message):
+        ms.tune_tir(func, H100, str(tmp_path), 2, **without_a_gpu)
+
+
 @pytest.mark.slow
 def test_the_manuals_builder_finishes_every_trial(tmp_path, monkeypatch, without_a_gpu):
     measuring = {name: without_a_gpu[name] for name in ("runner", "measure_callbacks")}

@@ -52,5 +52,18 @@ def is_made_by(
         made = spec.make(**arguments)
     except (ValueError, TypeError):
         return False
+    if (at := workspace_index(made)) is not None and len(func.params) == len(made.params):
+        shape = getattr(func.params[at], "shape", ())
+        if len(shape) == 1 and isinstance(shape[0], tirx.IntImm):
+            made = with_workspace_of(made, int(shape[0]))
     pair = (tirx.PrimFunc(one.params, compared(one)) for one in (func, made))
     return bool(tvm_ffi.structural_equal(*pair))
+
+
+def workspace_index(func: tirx.PrimFunc) -> int | None:
+    return next((at for at, one in enumerate(func.params) if one.name == "workspace"), None)
+
+
+def with_workspace_of(func: tirx.PrimFunc, elements: int) -> tirx.PrimFunc:
+    fixed = tirx.decl_buffer((tirx.IntImm("int64", elements),), "float32", name="workspace")
+    return func.specialize({func.params[workspace_index(func)]: fixed})
