@@ -95,6 +95,7 @@ def test_the_five_stages_make_the_whole(options):
             scan("chunk_scan", 70, "d=None,xbc=1,cb_dtype=float32,dtype=bfloat16", state=256),
             Rows(64, 64, 2, 2),
         ),
+        (scan("chunk_scan", 300, "z=1,d=full,lengths=1", dim=40, state=256, chunk=256), None),
         (scan("chunk_scan", 1), None),
         (
             scan(
@@ -251,6 +252,13 @@ def test_bad_arguments_are_named(options, message):
 def test_defaults_neither_spill_nor_serialise(state, kernel, target):
     text = scan(kernel, 4096, "dtype=bfloat16", 8, 80, 64, state, 256)
     assert_builds(planned(parse_workload(text).func(), target))
+
+
+@both_targets
+@pytest.mark.parametrize("state", [128, 256])
+def test_nor_does_a_packed_chunk_scan_with_every_term(state, target):
+    text = scan("chunk_scan", 4096, "packed=1,z=1,d=full", 4, 80, 64, state, 256)
+    assert_builds(planned(parse_workload(text).func(True), target))
 
 
 @pytest.mark.gpu

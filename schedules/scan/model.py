@@ -56,7 +56,9 @@ def occupancy(problem: Problem, config: Config, gpu: Gpu) -> Occupancy:
         registers = (
             (problem.chunk + problem.state) // 4 + config.columns + SCAN.rows_spare_registers
         )
-        return Occupancy(gpu, tiles, config.threads, registers, rows.shared_bytes(problem, config))
+        return Occupancy(
+            gpu, tiles, config.threads, registers, rows.shared_bytes(problem, config, gpu)
+        )
     tiles = batch * problem.heads * step.ctas_per_head(problem.dim, problem.state, config)
     registers = SCAN.step_spare_registers + SCAN.step_row_registers * config.repeat
     return Occupancy(gpu, tiles, config.threads, registers, 0)
