@@ -53,7 +53,7 @@ def is_made_by(
     except (ValueError, TypeError):
         return False
     if (at := workspace_index(made)) is not None and len(func.params) == len(made.params):
-        shape = getattr(func.params[at], "shape", ())
+        shape = getattr(func.params[at], "shape", [])
         if len(shape) == 1 and isinstance(shape[0], tirx.IntImm):
             made = with_workspace_of(made, int(shape[0]))
     pair = (tirx.PrimFunc(one.params, compared(one)) for one in (func, made))
