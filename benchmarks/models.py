@@ -109,7 +109,7 @@ def turn_of(model: LanguageModel, prompts: list[list[int]]) -> dict[str, float]:
     generated = model.generate(prompts, 1 + STEPS)
     return {
         "prefill": microseconds(lambda: next(generated)),
-        "decode": microseconds(lambda: next(generated), STEPS),
+        "decode": microseconds(lambda: [*generated]) / STEPS,
     }
 
 

@@ -1,7 +1,8 @@
 """What the example language models share: building, loading weights, and generating."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +30,20 @@ def last_row(x: nn.Tensor) -> nn.Tensor:
     return nn.tensor_expr_op(take, "last_row", [x])
 
 
+def fetch(tokens: torch.Tensor) -> Callable[[], list[int]]:
+    """Starts a copy to the host. The result waits for that copy alone."""
+    if not tokens.is_cuda:
+        return tokens.tolist
+    copy, done = tokens.to("cpu", non_blocking=True), torch.cuda.Event()
+    done.record()
+
+    def arrived() -> list[int]:
+        done.synchronize()
+        return copy.tolist()
+
+    return arrived
+
+
 class LanguageModel(ABC):
     """A batch of sequences. `module` has `prefill` for one's prompt, and `decode` for all."""
 
@@ -47,6 +62,10 @@ class LanguageModel(ABC):
         self.device = "cuda" if self.target.kind.name == "cuda" else "cpu"
         self.machine = relax.VirtualMachine(executable, tvm.device(self.device))
         self.weights = tvm.runtime.convert([self.tensor(w) for w in self.convert(state_dict)])
+        self.start(executable)
+
+    def start(self, executable: Any) -> None:
+        """Once the weights are loaded."""
         self.reset()
 
     def tensor(self, values: torch.Tensor, dtype: torch.dtype | None = None) -> tvm.runtime.Tensor:
@@ -65,16 +84,25 @@ class LanguageModel(ABC):
         """The same for one token each."""
         if tokens.shape != (self.batch,):
             raise ValueError(f"tokens must have shape ({self.batch},), got {tuple(tokens.shape)}")
-        return torch.from_dlpack(self.run_decode(self.tensor(tokens, torch.int32)))
+        return self.run_decode(tokens).clone()
 
     def generate(
         self, prompts: Sequence[Sequence[int]], count: int, sample: Sampler = GREEDY
     ) -> Iterator[list[int]]:
-        """Each step's token for every sequence. Nothing else leaves the device."""
-        tokens = None
-        for _ in range(count):
-            tokens = sample(self.prefill(prompts) if tokens is None else self.decode(tokens))
-            yield tokens.tolist()
+        """Each step's token for every sequence. Nothing else leaves the device.
+
+        The next step is under way before a token is given, so that the device never waits.
+        """
+        if count < 1:
+            return
+        tokens, waiting = sample(self.prefill(prompts)), deque[Callable[[], list[int]]]()
+        yield tokens.tolist()
+        for _ in range(count - 1):
+            tokens = sample(self.run_decode(tokens))
+            waiting.append(fetch(tokens))
+            if len(waiting) > 1:
+                yield waiting.popleft()()
+        yield from (arrived() for arrived in waiting)
 
     @abstractmethod
     def convert(self, state_dict: Weights) -> Iterator[torch.Tensor]:
@@ -87,4 +115,5 @@ class LanguageModel(ABC):
     def run_prefill(self, prompts: list[tvm.runtime.Tensor]) -> list[tvm.runtime.Tensor]: ...
 
     @abstractmethod
-    def run_decode(self, ids: tvm.runtime.Tensor) -> tvm.runtime.Tensor: ...
+    def run_decode(self, tokens: torch.Tensor) -> torch.Tensor:
+        """The next call may overwrite its result."""

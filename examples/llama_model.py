@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from language_model import DTYPE, PACKED, LanguageModel, Weights, last_row, prod
 from tvm import relax
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache, RopeMode, TIRPagedKVCache
+
+import tirsched
 
 ROPE_TYPES = "default", "llama3"
 PAGE = 16
@@ -149,8 +152,15 @@ class Llama(LanguageModel):
             yield from stored(*(weight(f"{layer}.mlp.{name}_proj") for name in names))
         yield from map(weight, ("model.norm", "lm_head"))
 
+    def start(self, executable: Any) -> None:
+        self.cache, ids = self.machine["create_cache"](), self.tensor(torch.zeros(self.batch).int())
+        arguments, self.tokens = (ids, self.cache, self.weights), torch.from_dlpack(ids)
+        self.step = tirsched.StepGraph(executable, tvm.device(self.device), "decode", *arguments)
+        self.reset()
+
     def reset(self) -> None:
-        self.cache, self.lengths = self.machine["create_cache"](), [0] * self.batch
+        self.tell_cache("clear")
+        self.lengths = [0] * self.batch
         for sequence in range(self.batch):
             self.tell_cache("add_sequence", sequence)
 
@@ -159,11 +169,20 @@ class Llama(LanguageModel):
 
     def run_prefill(self, prompts: list[tvm.runtime.Tensor]) -> list[tvm.runtime.Tensor]:
         self.lengthen([ids.shape[0] for ids in prompts])
-        return [self.call("prefill", ids, [at], ids.shape) for at, ids in enumerate(prompts)]
+        results = []
+        for sequence, ids in enumerate(prompts):
+            # TVM's cache overwrites its tables without waiting for the kernels that read them.
+            tvm.device(self.device).sync()
+            with self.forward([sequence], ids.shape):
+                results.append(self.machine["prefill"](ids, self.cache, self.weights))
+        tvm.device(self.device).sync()
+        return results
 
-    def run_decode(self, ids: tvm.runtime.Tensor) -> tvm.runtime.Tensor:
+    def run_decode(self, tokens: torch.Tensor) -> torch.Tensor:
         self.lengthen(ones := [1] * self.batch)
-        return self.call("decode", ids, [*range(self.batch)], ones)
+        self.tokens.copy_(tokens)
+        with self.forward([*range(self.batch)], ones):
+            return torch.from_dlpack(self.step())
 
     def lengthen(self, counts: list[int]) -> None:
         lengths = [length + count for length, count in zip(self.lengths, counts, strict=True)]
@@ -171,10 +190,8 @@ class Llama(LanguageModel):
             raise ValueError(f"the text must be at most {self.context} tokens, the context's size")
         self.lengths = lengths
 
-    def call(
-        self, name: str, ids: tvm.runtime.Tensor, sequences: list[int], counts: list[int]
-    ) -> tvm.runtime.Tensor:
+    @contextmanager
+    def forward(self, sequences: list[int], counts: list[int]) -> Iterator[None]:
         self.tell_cache("begin_forward", tvm_ffi.Shape(sequences), tvm_ffi.Shape(counts))
-        logits = self.machine[name](ids, self.cache, self.weights)
+        yield
         self.tell_cache("end_forward")
-        return logits

@@ -170,8 +170,8 @@ class Mamba2(LanguageModel):
                 part.copy_(torch.from_dlpack(state))
         return all_logits
 
-    def run_decode(self, ids: tvm.runtime.Tensor) -> tvm.runtime.Tensor:
-        return self.call("decode", ids)
+    def run_decode(self, tokens: torch.Tensor) -> torch.Tensor:
+        return torch.from_dlpack(self.call("decode", self.tensor(tokens, torch.int32)))
 
     def call(self, name: str, ids: tvm.runtime.Tensor) -> tvm.runtime.Tensor:
         logits, self.states = self.machine[name](ids, self.states, self.weights)

@@ -1,12 +1,16 @@
 """The one pass, inside a pipeline of the shape that MLC-LLM's has."""
 
+import threading
+
 import pytest
 import torch
 import tvm
-from support import H100, cuda_sources, relax_module
+import tvm_ffi
+from support import H100, both_devices, cuda_sources, relax_module
 from test_kv_cache import LLVM, assert_like_stock, forking, module, sliding
 from tvm import relax, te, tirx
 from tvm.relax.backend.cuda import pipeline as cuda
+from tvm.runtime.disco import ThreadedSession
 from tvm.s_tir import dlight
 
 import tirsched
@@ -66,6 +70,43 @@ def test_a_shard_keeps_our_kernels_around_its_collective():
     mod = tirsched.apply_rules(H100)(fused(layer(shard), H100))
     assert chosen(mod).count("gemm") == 2
     assert "runtime.disco.allreduce" in compiled(mod, H100).as_text()
+
+
+@both_devices
+def test_two_shards_on_disco_workers(device, tmp_path):
+    """TVM's wheel has no collectives for threads, so the workers meet in Python."""
+
+    def shard(*tensors):
+        return relax.op.nn.relu(relax.op.ccl.allreduce(feed_forward(*tensors)))
+
+    # TVM looks for Disco's functions before it has loaded them.
+    tvm_ffi.init_ffi_api("runtime.disco", "tvm.runtime.disco._ffi_api")
+    parts, barrier = {}, threading.Barrier(2, timeout=60)
+
+    @tvm.register_global_func("runtime.disco..allreduce", override=True)
+    def allreduce(send, kind, in_group, receive):
+        parts[threading.get_ident()] = send.numpy()
+        barrier.wait()
+        receive.copyfrom(sum(parts.values()))
+
+    target, place = H100 if device == "cuda" else LLVM, tvm.device(device)
+    mod = tirsched.apply_rules(target)(fused(layer(shard), target))
+    compiled(mod, target).export_library(library := str(tmp_path / "shard.so"))
+    torch.manual_seed(0)
+    (x, _), ups, downs = (torch.randn(2, *shape).div(4).half() for shape in SHAPES)
+    session, tensors = ThreadedSession(2), []
+    for shards in ([x, x], ups, downs):
+        tensors.append(session.empty(tuple(shards[0].shape), "float16", place))
+        for worker, own in enumerate(shards):
+            tensors[-1].debug_copy_from(worker, own.numpy())
+    result = session.load_vm_module(library, place)["main"](*tensors)
+    wanted = (
+        (torch.nn.functional.silu(x.double() @ ups.double().mT) @ downs.double().mT).sum(0).relu()
+    )
+    for worker in (0, 1):
+        got = torch.from_numpy(result.debug_get_from_remote(worker).numpy())
+        # On a CPU, stock TVM's products sum in float16.
+        assert (got - wanted).norm() < (2**-9 if device == "cuda" else 2**-6) * wanted.norm()
 
 
 def test_reshapes_and_what_the_rules_decline_stay_as_they_are():

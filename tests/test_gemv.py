@@ -25,7 +25,7 @@ from tirsched._measure.peers.dlight import expert_bound_gemv
 from tirsched._measure.subjects import subject_for
 from tirsched._workload import parse_workload
 from tirsched.schedules.core.calibration import CHIP
-from tirsched.schedules.products.gemv.problem import Diagonal, Lanes, Mma
+from tirsched.schedules.products.gemv.problem import Diagonal, Lanes, Mma, Stationary
 
 
 @pytest.mark.parametrize(
@@ -59,6 +59,9 @@ def test_plain_algorithm(text, symbolic):
         ("gemv_q4:n=20,k=384,group=128,dtype=bfloat16", Mma(2, 1, 1, 0, 128)),
         ("gemv_q4:n=21,k=1152,group=64", Diagonal(2, 2, 1, 64)),
         ("gemv_q4:n=24,k=1024,dtype=bfloat16", Diagonal(3, 1, 0, 64)),
+        ("gemv:n=21,k=1096", Diagonal(2, 4, 4, 96, 2)),
+        ("gemv_q4:n=100,k=800,m=7", Stationary(4, 5, 2, 1)),
+        ("gemv_q4:n=64,k=512,m=3,group=128,dtype=bfloat16", Stationary(4, 2, 1, 0)),
     ],
 )
 def test_each_layout_on_ragged_edges(text, config, device):

@@ -279,7 +279,7 @@ def test_a_read_stays_before_the_call_that_overwrites_its_tensor():
 
 
 def test_the_report_numbers_the_launches_and_gives_the_true_reason():
-    mod = imported(lambda x, w: F.linear(x, w).cumsum(0).sum(1), *normal((S, 64), W))
+    mod = imported(lambda x, w: F.linear(x, w).cumsum(0).sum(0), *normal((S, 64), W))
     text = tirsched.report(mod, H100)
     assert re.search(r"main makes \d+ launches\n +1 +matmul\w* +tirsched GEMM\n", text)
     assert re.search(r"stock Dlight \w+\n  a reduction is not along each row\n", text)

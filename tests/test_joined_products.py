@@ -1,4 +1,4 @@
-"""One GEMM over several weight tensors: side by side, or as a gate and its value."""
+"""One product over several weight tensors: side by side, or as a gate and its value."""
 
 import pytest
 import torch
@@ -20,6 +20,7 @@ from tirsched.schedules.core.choice import pinned
 from tirsched.schedules.core.log_format import encode
 from tirsched.schedules.core.rule import choose
 from tirsched.schedules.products.gemm.problem import Mma, Wgmma
+from tirsched.schedules.products.gemv import problem as gemv
 from tirsched.schedules.products.rule import Products
 
 DTYPE, ROWS = "float16", tirx.Var("rows", "int64")
@@ -107,6 +108,15 @@ TILES = {
 )
 def test_each_tile_with_ragged_edges(make, layout, tile, device):
     assert_right(device, make(140, (128, 128, 72), 72, layout), [140], config=TILES[tile])
+
+
+@both_devices
+@pytest.mark.parametrize("make", [side_by_side, gated])
+@pytest.mark.parametrize(
+    "rows, config", [(1, gemv.Diagonal(2, 2, 2, 64)), (5, gemv.Mma(2, 2, 1, 1, 128))]
+)
+def test_a_few_rows_get_a_gemv(make, rows, config, device):
+    assert_right(device, make(rows, (64, 64, 21), 328, "nk"), [rows], config=config)
 
 
 @both_devices

@@ -56,7 +56,7 @@ class OneLayer(nn.Module):
         layers = relax.ShapeExpr([0, 2]), 2
         sizes = HEADS, KV_HEADS, DIM, DIM, 0, 0
         rotation = self.rope, 1, 10000, self.scaling, relax.prim_value(0), self.rotary_dim
-        limits = 8, 2048, 1024, 16, slides
+        limits = 8, 8192, 1024, 16, slides
         return TIRPagedKVCache(
             ["mha", self.kind], *limits, *layers, *sizes, *rotation, False, self.dtype, self.target,
             layer_sliding_window_size=WINDOW,

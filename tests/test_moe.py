@@ -36,6 +36,7 @@ FORMS = {
     "hopper": (H100, Tiles(16, 2, 128, 2, tma=1)),
     "cluster": (H100, Tiles(32, 1, 64, 3, tma=1, cluster=2, narrower=2)),
     "ampere": (A100, Tiles(16, 1, 64, 3)),
+    "pieces": (H100, Tiles(16, 1, 128, 3)),
 }
 each_form = pytest.mark.parametrize("form", FORMS)
 DEEPSEEK = "score=sigmoid,bias=1,groups=8,top_groups=4,scale=2.5"

@@ -1,5 +1,7 @@
 """The row-wise rule: norms, element-wise work, and the paged cache's rotation and append."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -193,9 +195,7 @@ def test_the_caches_append_skips_tokens_without_a_place():
 SHAPE = (16, 16)
 DECLINED = {
     "along each row": lambda: legalized(lambda x: nn.softmax(x, 0), SHAPE),
-    "output is a reduction": lambda: legalized(
-        lambda x: relax.op.sum(x, 1), SHAPE, dtype="float32"
-    ),
+    "rows are short": lambda: legalized(lambda x: relax.op.sum(x, 1), SHAPE, dtype="float32"),
     "has effects": lambda: computed(
         lambda i, j, x: tirx.call_extern("float16", "f", x[i, j]), SHAPE, SHAPE
     ),
@@ -214,3 +214,13 @@ def test_a_chain_that_doubles_with_each_stage_is_declined():
     for _ in range(40):
         y = topi.multiply(y, y)
     assert not choose([RowWise()], te.create_prim_func([x, y]), H100)
+
+
+@both_devices
+@pytest.mark.parametrize("shape", [(5, 3, 200), (1, 33), (20000,)])
+def test_a_reduction_alone(shape, device):
+    x = torch.randn(shape, device=device)
+    for reduce, meaning in ((relax.op.max, torch.amax), (relax.op.mean, torch.mean)):
+        func = legalized(partial(reduce, axis=-1), shape, dtype="float32")
+        guarded(kernel_on(device, func))(x, out := x.new_full(shape[:-1], torch.nan))
+        torch.testing.assert_close(out, meaning(x.double(), -1).float())

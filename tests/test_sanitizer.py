@@ -15,6 +15,7 @@ FAMILIES = {
         "gemv:n=33,k=1027",
         "gemv_q4:n=33,k=1056",
         "gemv_q4:n=33,k=288,m=3",
+        "gemv_q4:n=9001,k=2080,m=7",
         "moe_gemv:experts=3,top_k=2,n=9,k=72",
     ],
     "gemm": ["gemm:m=1100,n=2120,k=200", "gemm:m=20,n=264,k=4104,layout=kn"],

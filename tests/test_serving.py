@@ -58,6 +58,27 @@ def test_one_long_sequence_among_short_ones(lengths, options, device):
 
 
 @both_devices
+@pytest.mark.parametrize(
+    "q_len, options, config",
+    [
+        (1, "heads=4,dim=64,lse=1,sinks=1", Mma(16, 64, 1, 4, 4, prefetch=128, cluster=8)),
+        (3, "heads=7,dim=40,window=200", Mma(16, 32, 1, 2, 3, cluster=4)),
+        (5, f"heads=4,dim=32,packed=1,{FP8}", Mma(32, 64, 2, 2, 4, cluster=2)),
+    ],
+)
+def test_a_cluster_shares_a_short_context(q_len, options, config, device):
+    trial = Trial(paged(3, q_len, 608, f"kv_heads=1,{options}"), device, H100, config)
+    spoil_unused_slots(trial, [600, 0, 70])
+    trial.run()
+
+
+def test_a_short_context_takes_one_launch():
+    text = paged(1, 1, 1024, "heads=32,kv_heads=8,dim=128")
+    (choice,) = planned(parse_workload(text).func()).choices
+    assert choice.config.cluster > 1 and choice.branch.case.launches(choice.config) == 1
+
+
+@both_devices
 def test_uneven_queries_over_uneven_keys(device):
     trial = Trial(paged(4, 6, 900, "heads=4,kv_heads=1,dim=32,packed=1,lse=1"), device, H100, FEW)
     trial.set("q_offsets", [0, 1, 1, 22, 24]), trial.set("lengths", [900, 10, 800, 2])

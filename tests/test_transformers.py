@@ -132,7 +132,8 @@ def test_seeded_weights(name, dtype, device):
         if weight.ndim == 1:  # these start as ones or zeros, which would hide a mix-up
             weight += torch.randn_like(weight) / 4
     mod = assert_as_close_as_eager(model, inputs, getattr(torch, dtype), device)
-    assert "tirsched GEMM" in tirsched.report(mod, H100)
+    report = tirsched.report(mod, H100)
+    assert "tirsched GEMM" in report and (name == "mamba2" or "stock" not in report)
     if device == "cpu" and name in ("gpt2", "mamba2"):
         assert builds_for_a_gpu(mod)
 
@@ -144,6 +145,7 @@ FAMILIES = {
     "gemma3_text": DECODER | {"sliding_window": 16},
     "gpt_neox": LAYERS,
     "mistral": DECODER | {"sliding_window": 16},
+    "olmo2": DECODER | {"num_key_value_heads": 4},
     "phi": DECODER,
     "phi3": DECODER,
     "qwen2": DECODER,

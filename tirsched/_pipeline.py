@@ -9,13 +9,14 @@ from tvm.s_tir import dlight
 from tvm.target import Target
 
 from tirsched._build.functions import with_ours_built
-from tirsched._graph.fusion import fuse
+from tirsched._graph.fusion import fuse, fuse_decoding
 from tirsched._logs.folder import PathLike
 from tirsched._logs.reader import lookup_in
 from tirsched._relax.attention import legalize_attention
 from tirsched._relax.cache import replace_cache_attention
 from tirsched._relax.mixture.replace import replace_mixture_kernels
 from tirsched._relax.passes import rewrite_kernels
+from tirsched._relax.pauses import mark_pauses
 from tirsched._relax.precision import legalize_in_float32, widen_running_sums
 from tirsched._relax.scans import reopen_scans
 from tirsched._relax.stock_attention import buildable
@@ -88,7 +89,8 @@ def apply_rules(
     """One pass for your own pipeline, after `FuseTIR` and before your Dlight rules.
 
     It swaps the attention of TVM's paged cache, and MLC-LLM's grouped products and top-k, for ours.
-    It schedules what the rules take, as `pipeline` does. Every other function stays as it is.
+    It fuses gated activations and a single row's norms into their products, and schedules what
+    the rules take, as `pipeline` does. Every other function stays as it is.
     """
     resolved, rules, first = Target(target), rules_with(lookup_in(logs)), tf32_rules(tf32)
     _require_backend(resolved)
@@ -98,6 +100,8 @@ def apply_rules(
         replace_triton_products(resolved),
         reopen_scans(resolved),
     ]
+    if gpu_for(resolved) is not None:
+        passes += [fuse_decoding(), mark_pauses()]
     if resolved.kind.name == "cuda":
         passes += [*_before_rules(resolved, first), _sparing_reshapes(_scheduling(rules))]
     return _under(resolved, passes, "tirsched.apply_rules")
@@ -160,6 +164,7 @@ def into_kernels(target: Target) -> tvm.transform.Pass:
         # Once a reshape is scheduled, TVM no longer sees that it can be a view, and copies.
         relax.transform.RewriteDataflowReshape(),
         relax.transform.DeadCodeElimination(),
+        mark_pauses(),
     ]
     return _under(target, passes, "tirsched.into_kernels")
 

@@ -9,6 +9,7 @@ from functools import partial
 from tvm import tirx
 from tvm.tirx import Expr
 
+from tirsched.schedules.attention import cluster
 from tirsched.schedules.attention.epilogue import Epilogue
 from tirsched.schedules.attention.key_blocks import BlockIterator, BlockRange
 from tirsched.schedules.attention.mask_summary import MaskSummary
@@ -46,7 +47,10 @@ def shared_bytes(problem: Problem, config: Mma) -> int:
         problem, config
     )
     partial_sums = config.warp_keys * config.rows * problem.v_width * 4 * (config.warp_keys > 1)
-    return max(streaming, partial_sums, config.threads // WARP * 2 * epilogue_store.SLOT_BYTES)
+    records = cluster.shared_bytes(config.rows, problem.v_width) * (config.cluster > 1)
+    return max(
+        streaming, partial_sums, records, config.threads // WARP * 2 * epilogue_store.SLOT_BYTES
+    )
 
 
 def _ragged(dim: int, width: int) -> int | None:
@@ -56,7 +60,11 @@ def _ragged(dim: int, width: int) -> int | None:
 
 class Kernel:
     def __init__(
-        self, problem: Problem, config: Mma, summary: MaskSummary | None, division: Splits | Shares
+        self,
+        problem: Problem,
+        config: Mma,
+        summary: MaskSummary | None,
+        division: Splits | Shares | cluster.Cluster,
     ) -> None:
         self.problem, self.config, self.summary, self.division = problem, config, summary, division
         self.scheduler, self.attention = division.scheduler, division.scheduler.attention
@@ -67,7 +75,9 @@ class Kernel:
 
     def emit(self, gpu: Gpu, ctas_per_sm: int) -> None:
         config, division, size = self.config, self.division, self._shared_bytes
-        with launch.kernel(gpu, division.ctas, config.threads, size, ctas_per_sm) as cta:
+        with launch.kernel(
+            gpu, division.ctas, config.threads, size, ctas_per_sm, config.cluster
+        ) as cta:
             self.cta, self.arena = cta, cta.shared(size, shared.ALIGNMENT)
             launch.expose(gpu, self.scheduler.plainly_read, cta.index | cta.thread)
             if config.prefetch:
@@ -83,7 +93,7 @@ class Kernel:
                     results = self._attend(piece.blocks)
                     slots = self.arena + cta.warp * (2 * epilogue_store.SLOT_BYTES)
                     epilogue = Epilogue(self.scheduler, cta, slots, 2, by_tma=False)
-                    division.partials.finish(piece, epilogue, *results)
+                    division.partials.finish(cta, piece, epilogue, *results)
                     cta.sync()  # the next piece overwrites the epilogue's slots
         division.emit_merge(gpu)
 

@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+from tirsched.schedules.attention import cluster
 from tirsched.schedules.attention.problem import Config, ExtraRegisters, Mma, Problem, Sizes, Wgmma
 from tirsched.schedules.attention.resources import (
     occupancy,
@@ -34,8 +35,10 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
         legal = gpu.hopper and problem.tma and not fixed and _wgmma_fits(problem, config)
     else:
         legal = not config.prefetch or (gpu.hopper and problem.page > 0 and not problem.mask)
+        may_cluster = gpu.hopper and not config.spread and not problem.split
         legal = (
             legal
+            and (config.cluster == 1 or (config.cluster in cluster.SIZES and may_cluster))
             and _mma_fits(problem, config)
             and not (problem.split and fixed != bool(config.spread))
         )
@@ -91,6 +94,25 @@ def _mma_blocks() -> Iterator[Mma]:
             yield Mma(rows, keys, down, across, slots, spread, prefetch)
 
 
+def _clusters(problem: Problem, sizes: Sizes, gpu: Gpu) -> Iterator[Mma]:
+    """For so few tiles and keys that all CTAs run at once, and each has some blocks."""
+    if (
+        not problem.batch
+        or problem.q_len > FEW_QUERIES
+        or not 0 < problem.kv_len <= cluster.MOST_KEYS
+    ):
+        return
+    if sizes.batch * problem.kv_heads * sizes.kv_len > cluster.MOST_ROWS:
+        return
+    for block, size in itertools.product(_mma_blocks(), cluster.SIZES):
+        share = sizes.kv_len // size
+        if block.rows <= 32 and not block.spread and block.keys <= share and not block.prefetch:
+            ahead = min(2 * share, cluster.MOST_KEYS) * (problem.page > 0 and not problem.mask)
+            config = dataclasses.replace(block, cluster=size, prefetch=ahead)
+            if fits(problem, config, gpu) and occupancy(problem, sizes, config, gpu).waves == 1:
+                yield config
+
+
 @functools.cache
 def _with_margin(problem: Problem, per_score: int) -> Problem:
     """A bias is loaded early, and so spills sooner. `fits` must not turn stored records away."""
@@ -110,6 +132,7 @@ def candidates(problem: Problem, sizes: Sizes, gpu: Gpu) -> list[Config]:
     """Of those that differ only in a `spread` which changes nothing here, one is kept."""
     blocks: list[Config] = [*_wgmma_blocks(_with_margin(problem, 0), gpu)]
     blocks += [one for one in _mma_blocks() if fits(_with_margin(problem, 1), one, gpu)]
+    blocks += _clusters(_with_margin(problem, 1), sizes, gpu)
     distinct: dict[tuple[Config, int], Config] = {}
     for config in blocks:
         if isinstance(config, Mma):

@@ -193,7 +193,9 @@ class AttentionCase(Case[Config]):
             self.description, operands=replace(self.attention, tensors=kept), variant=variant
         )
         case = replace(self, description=description)
-        whole = (replace(one, spread=0) for one in case.candidates() if isinstance(one, Mma))
+        whole = (
+            replace(one, spread=0, cluster=1) for one in case.candidates() if isinstance(one, Mma)
+        )
         case._launches(next(whole)).emit()
 
     def stand_in(self) -> StandIn:

@@ -8,6 +8,7 @@ from tvm.tirx import Buffer, Expr
 from tirsched.schedules.analysis.attention.description import Description
 from tirsched.schedules.attention import ampere, hopper, producer, resources
 from tirsched.schedules.attention.append import emit_append
+from tirsched.schedules.attention.cluster import Cluster
 from tirsched.schedules.attention.mask_summary import MaskSummary
 from tirsched.schedules.attention.problem import Config, Mma, Problem, Sizes, Wgmma
 from tirsched.schedules.attention.scheduler import TileScheduler
@@ -18,6 +19,8 @@ from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.driver import stream_scratch
 from tirsched.schedules.core.hardware import Gpu
 from tirsched.tir_kernels._attention.workspace import COUNTER_WORDS, LEAST_KEYS
+
+Division = Splits | Shares | Cluster  # of the keys among CTAs
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,10 @@ class Launches:
     def _packed_heads(self) -> int:
         return self.description.operands.group if isinstance(self.config, Mma) else 1
 
-    def _division(self, scheduler: TileScheduler, start: Expr) -> Splits | Shares:
+    def _division(self, scheduler: TileScheduler, start: Expr) -> Division:
         config, sms = self.config, self.gpu.sms
+        if isinstance(config, Mma) and config.cluster > 1:
+            return Cluster(scheduler, config.keys, config.cluster, start)
         slots = sms * config.spread if isinstance(config, Mma) else 0
         if not resources.in_shares(self.problem, config, scheduler.attention):
             return Splits(scheduler, config.keys, slots, start)
@@ -45,7 +50,7 @@ class Launches:
 
     def _parts(
         self, workspace: Buffer | None = None
-    ) -> tuple[TileScheduler, MaskSummary | None, Splits | Shares]:
+    ) -> tuple[TileScheduler, MaskSummary | None, Division]:
         attention, config = self.description.operands, self.config
         if workspace is not None:
             attention = attention.with_tensors(workspace=workspace)
@@ -78,7 +83,7 @@ class Launches:
             self._emit(*self._parts(workspace))
 
     def _emit(
-        self, scheduler: TileScheduler, summary: MaskSummary | None, division: Splits | Shares
+        self, scheduler: TileScheduler, summary: MaskSummary | None, division: Division
     ) -> None:
         problem, config, gpu = self.problem, self.config, self.gpu
         if "new_k" in scheduler.attention:

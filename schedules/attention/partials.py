@@ -17,7 +17,7 @@ from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.code import Value, kept
 from tirsched.schedules.core.hardware import WARP
-from tirsched.schedules.tiles import halves, memory, shuffles
+from tirsched.schedules.tiles import halves, launch, memory, shuffles
 from tirsched.schedules.tiles.fragment import Fragment
 from tirsched.tir_kernels._attention.workspace import STATE_WORDS
 from tirsched.tir_kernels._integers import round_up
@@ -41,6 +41,7 @@ class Partials:
 
     scheduler: TileScheduler
     start: Expr  # in the workspace
+    at_once = AT_ONCE
 
     @property
     def words(self) -> int:
@@ -50,7 +51,13 @@ class Partials:
         return round_up(self.start, 4) + ex.i64(records) * self.words
 
     def finish(
-        self, piece: Piece, epilogue: Epilogue, sums: Fragment, softmax: Softmax, totals: list[Expr]
+        self,
+        cta: launch.Cta,
+        piece: Piece,
+        epilogue: Epilogue,
+        sums: Fragment,
+        softmax: Softmax,
+        totals: list[Expr],
     ) -> None:
         with code.when(piece.is_partial):
             self._keep(piece, sums, softmax, totals)
@@ -58,16 +65,22 @@ class Partials:
             epilogue.store(piece.tile, sums, softmax, totals)
 
     def _keep(self, piece: Piece, sums: Fragment, softmax: Softmax, totals: list[Expr]) -> None:
-        workspace, dim = self.scheduler.attention["workspace"], self.scheduler.attention.v_dim
+        dim = self.scheduler.attention.v_dim
         for line, *state in zip(sums.lines, softmax.references, totals, strict=True):
             row = kept(piece.tile.row + line.row)
             with code.when(self.scheduler.has(piece.tile, row)):
                 record = kept(self.end(piece.record(row)))
                 for at, step in list(enumerate(sums.column_steps))[::2]:
                     column = sums.lane_column + step
-                    place, pair = workspace[record + ex.i64(column)], line.values[at : at + 2]
-                    memory.store_global(place, pair, dim % 32 == 0 or column < dim)
-                memory.store_global(workspace[record + dim], state, sums.lane_column < 1)
+                    pair = line.values[at : at + 2]
+                    self._put(record + ex.i64(column), pair, dim % 32 == 0 or column < dim)
+                self._put(record + dim, state, sums.lane_column < 1)
+
+    def _put(self, word: Expr, values: list[Expr], wanted: Expr | bool) -> None:
+        memory.store_global(self.scheduler.attention["workspace"][word], values, wanted)
+
+    def _get(self, registers: list[Expr], word: Expr, part: Expr) -> None:
+        memory.load_global(registers, self.scheduler.attention["workspace"][word])
 
     def merge(
         self,
@@ -83,7 +96,7 @@ class Partials:
         `row_lanes` lanes lie side by side, and the others take other records.
         """
         attention, score = self.scheduler.attention, self.scheduler.variant.score
-        workspace, dim, softmax = attention["workspace"], attention.v_dim, Softmax.start(score, 1)
+        dim, softmax = attention.v_dim, Softmax.start(score, 1)
         (reference,), (total,) = softmax.references, softmax.totals
         sums = code.registers("sums", COLUMNS, "float32", 0.0)
         own, beside = code.divide(lane, row_lanes)
@@ -99,15 +112,14 @@ class Partials:
         part = code.variable("part", own)
         with code.repeat_while(part < count):
             parts = []
-            for _ in range(AT_ONCE):
+            for _ in range(self.at_once):
                 nothing = Softmax.start(score, 1)
                 state = [*nothing.references, *nothing.totals]
                 values = code.registers("values", COLUMNS, "float32", 0.0)
                 with code.when(part < count):
                     start = kept(self.end(record(part)))
-                    memory.load_global(state, workspace[start + dim])
-                    place = start + ex.i64(tirx.min(column, dim - COLUMNS))
-                    memory.load_global(values, workspace[place])
+                    self._get(state, start + dim, part)
+                    self._get(values, start + ex.i64(tirx.min(column, dim - COLUMNS)), part)
                 parts.append([*state, *values])
                 code.assign(part, part + stride)
             for loaded in parts:

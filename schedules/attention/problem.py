@@ -95,6 +95,8 @@ class Mma:
     spread: int = logged("spread", 0)
     # Paged keys that move to L2 while the previous kernel ends.
     prefetch: int = logged("prefetch", 0)
+    # CTAs that share a tile's keys, and merge their results through shared memory.
+    cluster: int = logged("cluster", 1)
 
     @property
     def threads(self) -> int:

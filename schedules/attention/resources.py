@@ -91,7 +91,7 @@ def _tiles(problem: Problem, sizes: Sizes, config: Config) -> int:
 
 def in_shares(problem: Problem, config: Config, attention: Operands) -> bool:
     """Whether the keys are divided by their actual lengths. Many queries make tiles enough."""
-    few = isinstance(config, Mma) and problem.q_len <= FEW_QUERIES
+    few = isinstance(config, Mma) and config.cluster == 1 and problem.q_len <= FEW_QUERIES
     return few and attention.keys.is_ragged and not problem.split
 
 
@@ -112,4 +112,5 @@ def occupancy(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> Occup
             gpu, tiles, config.threads, at_launch, hopper.shared_bytes(problem, config)
         )
     size = ampere.shared_bytes(problem, config)
-    return Occupancy(gpu, tiles, config.threads, registers(problem, config), size)
+    resources = config.threads, registers(problem, config), size
+    return Occupancy(gpu, tiles * config.cluster, *resources, config.cluster)

@@ -14,6 +14,9 @@ from tirsched.tir_kernels._integers import ceil_div
 
 def estimate_us(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> float:
     use, parts = occupancy(problem, sizes, config, gpu), splits(problem, sizes, config, gpu)
+    merge = (ATTENTION.merge_us + ATTENTION.merge_part_us * parts) * (parts > 1)
+    if isinstance(config, Mma) and config.cluster > 1:
+        merge, parts = ATTENTION.cluster_merge_us, config.cluster
     scores = config.rows * config.keys
     step = _Step(
         repeats=_steps(problem, sizes, config) / parts,
@@ -22,7 +25,6 @@ def estimate_us(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> flo
     )
     if isinstance(config, Wgmma):
         return _hopper_us(problem, config, use, step)
-    merge = (ATTENTION.merge_us + ATTENTION.merge_part_us * parts) * (parts > 1)
     keys_read = (
         sizes.batch * problem.kv_heads * min(sizes.kv_len, parts * step.repeats * config.keys)
     )
@@ -85,6 +87,8 @@ def _ampere_us(problem: Problem, config: Mma, use: Occupancy, step: _Step, moved
     # A CTA's start and end are idle time, and so is the draining of what is in flight.
     ends = ATTENTION.wave_us * use.waves / at_once + ATTENTION.drain * in_flight / gpu.bytes_per_us
     missed = abs(config.prefetch * at_once - ATTENTION.prefetched_keys) / ATTENTION.prefetched_keys
+    if config.cluster > 1:  # so few keys are all fetched
+        missed = not config.prefetch
     ends += ATTENTION.prefetch_us * (missed - 1)
     return overlapped(compute, memory, power=ATTENTION.overlap) + ends
 

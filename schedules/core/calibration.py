@@ -22,6 +22,7 @@ class Chip:
     # What memory delivers between one kernel's last load and the next one's first. A longer
     # prefetch only competes with the real loads.
     pause_bytes: int = 4_400_000
+    long_pause_bytes: int = 12_000_000  # the same, while a few queries attend
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Gemv:
     whole_prefetch_threads: range = range(128, 257)
 
     # A thread's instructions in the `Diagonal` layout:
-    diagonal_pair: int = 130  # for each pair of weight rows
+    diagonal_pair: tuple[int, int] = 16, 130  # for a pair of pieces, of 16-bit and packed weights
     diagonal_finish: int = 100
     # in the `Mma` layout, for 16-bit and for packed weights:
     mma_load: tuple[int, int] = 3, 60  # for each 16 bytes of weights
@@ -57,6 +58,9 @@ class Gemv:
     mma_piece_row: tuple[int, int] = 0, 24  # and more, for each row of those
     mma_finish: int = 60
     mma_finish_tile: int = 10
+    stationary_spare_registers: int = 36
+    fold_element: int = 5  # for each activation, in each pass of a norm
+    fold_finish: int = 40
     # and in the `Lanes` layout:
     lanes_load: int = 2
     lanes_weight: tuple[int, int] = 1, 8  # to widen a 16-bit weight, and to unpack a smaller one
@@ -142,6 +146,7 @@ class Attention:
     prefetch_us: float = 1  # what that many save
     merge_us: float = 2.5  # the second kernel of split-KV
     merge_part_us: float = 0.06  # and more, for each split
+    cluster_merge_us: float = 0.6  # the same within a cluster
 
     # Registers for addresses and counters, without and with masks, biases or lookups:
     wgmma_spare_registers: tuple[int, int] = 26, 32
@@ -234,7 +239,7 @@ class Mixture:
     launch_us: float = 2.5  # idle between two kernels
     latency_bytes: int = 8000  # memory's time doubles if an SM has only these in flight
     mma_sync: tuple[float, float] = 1.25, 1.9  # its time over the tensor cores' least, on each GPU
-    unpacking_cycles: float = 0.02  # for one weight
+    unpacking_cycles: tuple[float, float] = 0.02, 0.012  # for one weight, in order and by pieces
     idle_warps: float = 1.5  # an SM with only this many warps takes twice as long
     least_wgmma_tokens: int = 40  # with weights from registers, a narrower one is no quicker
 

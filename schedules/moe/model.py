@@ -8,7 +8,7 @@ from statistics import NormalDist
 from tirsched.schedules.core.calibration import CHIP, MIXTURE, overlapped
 from tirsched.schedules.core.hardware import REGISTERS_PER_SM, WARP, Gpu, registers_at_launch
 from tirsched.schedules.core.occupancy import Occupancy
-from tirsched.schedules.moe import direct, hopper, scheduler
+from tirsched.schedules.moe import direct, hopper, pieces, scheduler
 from tirsched.schedules.moe.problem import Config, Direct, Problem, Tiles
 from tirsched.schedules.tiles import epilogue_store, pipeline
 from tirsched.schedules.tiles.roles import consumer_registers
@@ -84,7 +84,7 @@ def candidates(problem: Problem, gpu: Gpu) -> list[Config]:
         shape = Tiles(tokens, warpgroups, depth, 2, *form, narrower=narrower * form[0])
         most = _MOST_STAGES if shape.tma else 4
         staged = (dataclasses.replace(shape, stages=stages) for stages in range(most, 1, -1))
-        configs += [config for config in staged if fits(problem, config, gpu)][: 2 - shape.tma]
+        configs += [config for config in staged if fits(problem, config, gpu)][: 3 - 2 * shape.tma]
     legal = [config for config in configs if fits(problem, config, gpu)]
     return sorted(legal, key=lambda config: estimate_us(problem, config, gpu))
 
@@ -113,7 +113,7 @@ def estimate_us(problem: Problem, config: Config, gpu: Gpu) -> float:
     width = config.tokens - 4 * config.narrower
     width = max(width, MIXTURE.least_wgmma_tokens * config.tma * weights.packed)
     cycles = 2 * width / gpu.flops_per_cycle * (1 if config.tma else MIXTURE.mma_sync[gpu.hopper])
-    cycles += weights.packed * MIXTURE.unpacking_cycles
+    cycles += weights.packed * MIXTURE.unpacking_cycles[pieces.suits(weights, config)]
     fetched = weights.bits / 8 / config.cluster + 2 * config.tokens / config.rows
     busy = overlapped(cycles, fetched / CHIP.l2_bytes_per_cycle, power=4)
     warps = 4 * config.warpgroups * use.ctas_per_sm

@@ -19,7 +19,7 @@ from tirsched.schedules.products.gemm.case import GemmCase
 from tirsched.schedules.products.gemm.description import Gemm
 from tirsched.schedules.products.gemm.unpacking import UnpackingCase, is_worth_unpacking
 from tirsched.schedules.products.gemv.case import GemvCase
-from tirsched.schedules.products.gemv.problem import direct_weights
+from tirsched.schedules.products.gemv.weights import direct_weights
 from tirsched.tir_kernels._integers import ceil_div, power_of_two
 from tirsched.tir_kernels._products.gemv import MAX_ROWS
 from tirsched.tir_kernels._products.quantize import FP8
@@ -48,10 +48,11 @@ class Products(TemplateRule):
             if _is_ours(func, GemmCase(gemm, 1, gpu)):
                 raise Unsupported(obstacle)
             gemm = None
-        if gemm and not gemm.suits_gemv:
-            return _by_gemm(gemm, gpu)
-        require(not product.gate, "its two products' weights are not plain 16-bit matrices")
         weights = direct_weights(product)
+        if gemm and not (gemm.suits_gemv and (weights or not (gemm.parts or product.gate))):
+            return _by_gemm(gemm, gpu)
+        require(weights or not product.gate, "its two products' weights are not plain matrices")
+        require(weights or not product.folds, "its norm or its weights cannot be read in vectors")
         only_streams = weights is not None and not weights.format.gemm_kernel
         bounds = (*_GEMV_BOUNDS, *_STREAMED_BOUNDS * only_streams)
         if rows is not None and rows <= bounds[-1]:

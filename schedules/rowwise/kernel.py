@@ -8,15 +8,16 @@ from typing import ClassVar
 from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
-from tirsched.schedules.analysis.rowwise.description import Fold, Read, RowFunction
+from tirsched.schedules.analysis.rowwise.description import Read, RowFunction
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.code import Value
 from tirsched.schedules.core.hardware import WARP, Gpu
 from tirsched.schedules.core.log_format import logged
 from tirsched.schedules.rowwise.accesses import Place, Terms, load_reads, plainly_read, store
-from tirsched.schedules.tiles import launch, memory, shuffles
+from tirsched.schedules.tiles import launch
 from tirsched.schedules.tiles.fragment import fold as fold_lane
+from tirsched.schedules.tiles.reduction import across_threads
 from tirsched.tir_kernels._integers import ceil_div
 
 
@@ -56,6 +57,7 @@ def shared_bytes(function: RowFunction, layout: Layout) -> int:
 def emit(function: RowFunction, layout: Layout, gpu: Gpu) -> None:
     ctas = ceil_div(thread_count(function, layout), layout.threads)
     with launch.kernel(gpu, ctas, layout.threads, shared_bytes(function, layout)) as cta:
+        launch.start_next_kernel(gpu)  # so that it can prefetch while a short kernel runs
         thread = cta.index * layout.threads + cta.thread
         _bind_axes(function, layout, thread)
         inside = code.variable("inside", ex.i64(thread) < thread_count(function, layout))
@@ -87,7 +89,7 @@ def emit(function: RowFunction, layout: Layout, gpu: Gpu) -> None:
                     for place in places
                 ]
                 code.assign(own, fold_lane([own, *parts], fold.combine, 1))
-            results[fold.result] = _across_row(fold, own, layout, cta)
+            results[fold.result] = across_threads(cta, own, layout.lanes, fold.combine, fold.start)
         for places in passes(*map(list, function.writes)):
             for place, write in itertools.product(places, function.writes):
                 store(write, place, function.column)
@@ -139,18 +141,3 @@ def _with_results(places: list[Place], results: dict[Var, Expr]) -> list[Place]:
     return [
         place._replace(columns=[known | results for known in place.columns]) for place in places
     ]
-
-
-def _across_row(fold: Fold, own: Expr, layout: Layout, cta: launch.Cta) -> Expr:
-    def across_lanes(value: Expr) -> Expr:
-        return shuffles.across_lanes(value, min(layout.lanes, WARP), fold.combine)
-
-    result = across_lanes(own)
-    if (warps := layout.lanes // WARP) <= 1:
-        return result
-    table = cta.shared(4 * warps, 4)
-    with code.when(cta.lane < 1):
-        memory.store_shared(table + 4 * cta.warp, [result])
-    cta.sync()
-    (theirs,) = memory.load_shared(table + 4 * tirx.min(cta.lane, warps - 1), 1, "float32")
-    return across_lanes(code.variable("folded", code.select(cta.lane < warps, theirs, fold.start)))

@@ -1,5 +1,6 @@
 """The tile product on Ampere: `ldmatrix` into registers, then a warp's `mma.sync`."""
 
+import itertools
 from collections.abc import Sequence
 
 from tvm.tirx import Expr
@@ -28,6 +29,19 @@ def multiply(dtype: str, c: Fragment, a: Slice, b: Slice) -> None:
         # Back and forth, so that each instruction shares an operand with the one before.
         for band in range(len(a))[:: -1 if block % 2 else 1]:
             mma(dtype, c.block(band, block), a[band], right)
+
+
+def multiply_pieces(
+    dtype: str, upper: list[Expr], lower: list[Expr], blocks: list[tuple[list[Expr], list[Expr]]]
+) -> None:
+    """Four pairs of two lines, times the four pairs of each of some `(sums, activations)`."""
+    for (sums, x), pair in itertools.product(blocks, (0, 2)):
+        mma(
+            dtype,
+            sums,
+            [upper[pair], lower[pair], upper[pair + 1], lower[pair + 1]],
+            x[pair : pair + 2],
+        )
 
 
 class SliceReader:

@@ -93,12 +93,12 @@ class Instruction:
     def whole_warp(self):
         assert self.warp.mask.all(), "a warp-wide instruction ran diverged"
 
-    def address(self, index):
+    def address(self, index, lanes=None):
         """`(memory, the active lanes' offsets)`."""
-        address = self.get(index)
+        address, lanes = self.get(index), self.warp.mask if lanes is None else lanes
         if hasattr(address, "memory"):
-            return address.memory, address.offset[self.warp.mask]
-        owner, offsets = self.cta.owner(address[self.warp.mask])
+            return address.memory, address.offset[lanes]
+        owner, offsets = self.cta.owner(address[lanes])
         assert owner is self.cta or "shared::cluster" in self.words
         return owner.arena, offsets
 
@@ -195,9 +195,12 @@ class Instruction:
     # Loads and stores
 
     def ld(self):
-        memory, offsets = self.address(-1)
-        values = np.zeros((32, len(self.operands) - 1), np.uint32)
-        values[self.warp.mask] = memory.read(offsets, np.uint32, values.shape[1])
+        values, address = np.zeros((32, len(self.operands) - 1), np.uint32), self.get(-1)
+        ranks = np.zeros(32) if hasattr(address, "memory") else each_lane(address) // PEER_STRIDE
+        for rank in np.unique(ranks[self.warp.mask]):  # lanes may read different CTAs
+            lanes = self.warp.mask & (ranks == rank)
+            memory, offsets = self.address(-1, lanes)
+            values[lanes] = memory.read(offsets, np.uint32, values.shape[1])
         for index in range(values.shape[1]):
             self.put(index, values[:, index].copy())
 

@@ -10,7 +10,7 @@ from tvm.tirx import Expr, Var
 from tirsched._graph.graph import Graph, Node, Tensor
 from tirsched._graph.indices import tidied, with_whole_axes
 from tirsched._graph.kernel import Kernel, Step, elements
-from tirsched._graph.products import has_many_rows, is_product
+from tirsched._graph.products import is_product, is_read_in_place
 from tirsched.schedules.analysis.rowwise.description import VECTOR
 from tirsched.schedules.core import blocks
 from tirsched.schedules.core import expr as ex
@@ -80,7 +80,7 @@ def _unfolded(kernel: Kernel) -> tuple[Kernel, Kernel, Kernel]:
     result = tidied(Step.over("out", summed.spatial, value))
     others = [tensor for tensor in ex.buffers_of(value) if not tensor.same_as(sums)]
     product = Kernel(kernel.name, (left, right, *others), (tidied(summed),), (result,), True)
-    require(has_many_rows(product := with_whole_axes(product)), "it gets no quick GEMM")
+    require(is_read_in_place(product := with_whole_axes(product)), "it gets no quick GEMM")
 
     back = Step.over("out", step.spatial, result.buffer[summed.axes])
     return unfold, product, Kernel("", (result.buffer,), (), (tidied(back),))

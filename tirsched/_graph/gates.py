@@ -7,8 +7,8 @@ from tvm.tirx import Expr
 
 from tirsched._graph.graph import Graph, Node
 from tirsched._graph.indices import viewed, with_whole_axes
-from tirsched._graph.kernel import Kernel
-from tirsched._graph.products import epilogue_of, has_many_rows, is_product
+from tirsched._graph.kernel import Kernel, elements
+from tirsched._graph.products import epilogue_of, is_product, is_read_in_place
 from tirsched.schedules.core import blocks
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.declined import require
@@ -26,7 +26,7 @@ def _fuse_other(graph: Graph, node: Node) -> None:
         alone = other.users == [node] and not other.escapes
         if alone and set(other.inputs) & set(node.inputs):
             fused = graph.fused([node], [other])
-            if fused and graph.once(has_many_rows, fused.kernel):
+            if fused and graph.once(is_read_in_place, fused.kernel):
                 graph.replace(fused)
                 return
 
@@ -34,11 +34,22 @@ def _fuse_other(graph: Graph, node: Node) -> None:
 def _fuse_halves(graph: Graph, node: Node) -> bool:
     """One product whose columns hold the gates and then the values, or the other way round."""
     halves = node.users
-    if node.escapes or len(halves) != 2 or not all(half.kernel.is_view for half in halves):
+    if node.escapes:
         return False
-    fused = epilogue_of(graph, [node, *halves])
+    if len(halves) == 2 and all(half.kernel.is_view for half in halves):
+        fused = epilogue_of(graph, [node, *halves])
+    elif len(halves) == 1 and _halves_its_input(halves[0].kernel):
+        fused = graph.fused(halves, [node])
+    else:
+        return False
     kernel = fused and graph.once(_as_two_sums, fused.kernel)
     return bool(fused and kernel and graph.replace(replace(fused, kernel=kernel)))
+
+
+def _halves_its_input(kernel: Kernel) -> bool:
+    """As a split does, once another pass has fused it with the activation."""
+    sizes = [*map(elements, kernel.inputs)]
+    return kernel.is_map and not kernel.gathers and sizes == [2 * elements(kernel.out.buffer)]
 
 
 def _as_two_sums(kernel: Kernel) -> Kernel:
@@ -70,5 +81,5 @@ def _as_two_sums(kernel: Kernel) -> Kernel:
 
     out = replace(kernel.out, value=ex.rewrite(kernel.out.value, ir.TensorLoad, from_half))
     kernel = replace(kernel, reductions=(*sums,), outputs=(out,))
-    require(has_many_rows(kernel), "one product is quicker")
+    require(is_read_in_place(kernel), "one product is quicker")
     return kernel

@@ -10,7 +10,12 @@ from tirsched.schedules.analysis.product.match import match_product
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.declined import Declined
 from tirsched.schedules.core.expr import moving_index
+from tirsched.schedules.core.hardware import A100
 from tirsched.schedules.products.gemm.description import Gemm
+from tirsched.schedules.products.gemv.model import candidates
+from tirsched.schedules.products.gemv.problem import describe
+from tirsched.schedules.products.gemv.weights import direct_weights
+from tirsched.tir_kernels._integers import power_of_two
 from tirsched.tir_kernels._products.gemv import MAX_ROWS
 
 _LONGEST_EPILOGUE = 400  # nodes of its expression
@@ -152,8 +157,11 @@ def _must_move(node: Node) -> bool:
     return reorders and (node.escapes or any(user.kernel.is_product for user in node.users))
 
 
-def has_many_rows(kernel: Kernel) -> bool:
-    """Whether it gets a GEMM that copies its operands as they lie, and GEMV would do no better."""
-    gemm = Gemm.of(product := match_product(kernel.func), None)
-    rows = ex.static(product.rows.size)
+def is_read_in_place(kernel: Kernel) -> bool:
+    """Whether the product rule reads all of its weights as they lie, at any of its row counts."""
+    product = match_product(kernel.func)
+    rows, weights = ex.static(product.rows.size), direct_weights(product)
+    if rows is not None and rows <= MAX_ROWS and weights is not None:
+        return bool(candidates(describe(product, power_of_two(rows)), A100))
+    gemm = Gemm.of(product, None)
     return gemm is not None and None not in gemm.layouts and (rows is None or rows > MAX_ROWS)

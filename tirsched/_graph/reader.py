@@ -10,6 +10,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 from tvm import ir, relax, tirx
+from tvm.target import Target
 
 from tirsched._graph.attention_kernel import read_attention
 from tirsched._graph.graph import Graph, Node, Tensor
@@ -193,10 +194,9 @@ def _kernel(name: str, func: Any, inputs: int, given: tvm_ffi.StructuralKey) -> 
     require(
         not (func.attrs.get("tirx.is_scheduled") or label_of(func) or is_opaque), "it is left alone"
     )
-    require(
-        not func.attrs.get("tirx.is_host_func") and "target" not in func.attrs,
-        "it has its own place",
-    )
+    own, present = func.attrs.get("target"), Target.current(allow_none=True)
+    is_here = own is None or (present is not None and own.kind.name == present.kind.name)
+    require(is_here and not func.attrs.get("tirx.is_host_func"), "it has its own place")
     kernel = read_kernel(name.rstrip("0123456789"), func, inputs, sizes)
     splits = all(one.is_view for one in _apart(kernel))
     require(len(kernel.outputs) == 1 or splits, "it has several outputs")
@@ -213,7 +213,9 @@ def _is_reshape(func: tirx.PrimFunc, kernel: Kernel) -> bool:
     counts = [math.prod(tensor.shape) for tensor in (kernel.inputs[0], kernel.out.buffer)]
     if not tvm.sym.Analyzer().can_prove_equal(*map(ex.i64, counts)):
         return False
-    return kernel.is_elementwise_in(0) or bool(relax.analysis.has_reshape_pattern(func))
+    # TVM does not see through a chain of reshapes that it has fused, unless that is inlined.
+    forms = (relax.analysis.has_reshape_pattern(one) for one in (func, kernel.func))
+    return kernel.is_elementwise_in(0) or any(forms)
 
 
 def _have_one_shape(a: relax.Expr, b: relax.Expr) -> bool:

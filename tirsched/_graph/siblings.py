@@ -16,7 +16,7 @@ from tirsched._graph.attention import is_attention
 from tirsched._graph.graph import Graph, Node, Tensor
 from tirsched._graph.indices import ranges_of, tidied
 from tirsched._graph.kernel import Kernel, Step, axes_over, elements
-from tirsched._graph.products import has_many_rows, is_product
+from tirsched._graph.products import is_product, is_read_in_place
 from tirsched._graph.rows import is_rowwise
 from tirsched.schedules.core import blocks
 from tirsched.schedules.core import expr as ex
@@ -34,7 +34,7 @@ def join_products(graph: Graph) -> None:
         width = ex.static([*node.kernel.out.buffer.shape, 1][-1 - bool(node.kernel.out.axes)]) or 1
         return is_product(node) and read_in_place and width % _GRAIN == 0
 
-    _join(graph, filter(can_join, graph.nodes), _by_columns)
+    _join(graph, _by_input(filter(can_join, graph.nodes)), _by_columns)
 
 
 def join_heads(graph: Graph) -> None:
@@ -43,17 +43,36 @@ def join_heads(graph: Graph) -> None:
         is_work = not kernel.is_product and not kernel.is_view and len(kernel.outputs) == 1
         return is_work and len(kernel.out.axes) == 4 and all(map(is_attention, node.users))
 
-    _join(graph, filter(can_join, graph.nodes), _by_heads)
+    _join(graph, _by_input(filter(can_join, graph.nodes)), _by_heads)
+    # Q and K may also come from norms of their own, which are then ready at the same time.
+    for attention in filter(is_attention, graph.nodes):
+        own = [node for node in attention.producers if can_join(node) and node.users == [attention]]
+        if not any(node.escapes or set(node.producers) & set(own) for node in own):
+            _join(graph, [own], _by_heads)
 
 
-def _join(graph: Graph, nodes: Iterable[Node], join: Callable[[Kernel], Joined]) -> None:
+def join_norms(graph: Graph) -> None:
+    """Norms over whole parts of one product, as OLMo-2 has for Q and K, share a kernel."""
+    for product in filter(is_product, graph.nodes):
+        norms = [n for n in product.users if n.kernel.reductions and not n.kernel.is_product]
+        alone = all(t.node is product or t.is_early for n in norms for t in n.inputs)
+        fused = graph.fused(norms, []) if len(norms) > 1 and alone else None
+        if fused and graph.once(is_rowwise, fused.kernel):
+            graph.replace(fused)
+
+
+def _by_input(nodes: Iterable[Node]) -> list[list[Node]]:
     families: dict[tuple[frozenset[Tensor], frozenset[Var]], list[Node]] = {}
     for node in nodes:
         late = frozenset(tensor for tensor in node.inputs if not _is_early(tensor))
         if not node.escapes:
             shared = frozenset(tensor for tensor in node.inputs if len(tensor.users) > 1)
             families.setdefault((late or shared, frozenset(node.kernel.variables)), []).append(node)
-    for family in (nodes for (inputs, _), nodes in families.items() if inputs):
+    return [nodes for (inputs, _), nodes in families.items() if inputs]
+
+
+def _join(graph: Graph, families: list[list[Node]], join: Callable[[Kernel], Joined]) -> None:
+    for family in families:
         for at in range(0, len(family) - 1, _MOST_PARTS):
             parts = family[at : at + _MOST_PARTS]
             both = graph.fused(parts, []) if len(parts) > 1 else None
@@ -76,7 +95,7 @@ def _is_early(tensor: Tensor) -> bool:
 def _by_columns(kernel: Kernel) -> Joined:
     rank = len(kernel.out.axes)
     joined = _side_by_side(kernel, [*range(rank)], rank - 1)
-    require(has_many_rows(joined[0]), "the parts are quicker alone")
+    require(is_read_in_place(joined[0]), "the parts are quicker alone")
     return joined
 
 

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr, Stmt, Var
 
+from tirsched.schedules.analysis.folds import Fold
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.accuracy import accurate
 from tirsched.schedules.core.axes import Axes, Index
 from tirsched.schedules.core.runs import Run, run_along
+
+AFTER_PAUSE = "tirsched.after_pause"  # a function's attribute, for `Product.follows_pause`
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +69,10 @@ class Product(Output):
     parameters: tuple[Var, ...]  # of the function
     # A second sum that `result` uses, as a gated activation does, and its weights.
     gate: tuple[Var, Expr] | None = None
+    # Reductions along a single row that `x` uses, as a norm does. Each may use those before it.
+    folds: tuple[Fold, ...] = ()
+    # Whether memory has little to do while the previous kernel runs.
+    follows_pause: bool = False
 
     @property
     def inputs(self) -> list[Buffer]:
@@ -76,9 +83,15 @@ class Product(Output):
         """Whether the weights' address is itself read from a tensor, as with experts."""
         return any(ex.loads(load.indices) for load in ex.loads(self.w))
 
+    def store_sums(self, b: Index, i: Index, j: Index, sums: list[Expr]) -> Stmt:
+        """`store`, with the gate's sum second, if there is one."""
+        gate = {self.gate[0]: sums[1]} if self.gate else {}
+        return ex.substitute(self.store(b, i, j, sums[0]), gate)
+
     def for_gpu(self) -> "Product":
         x, w, result = map(accurate, (self.x, self.w, self.result))
-        return dataclasses.replace(self, x=x, w=w, result=result)
+        folds = (fold._replace(term=accurate(fold.term)) for fold in self.folds)
+        return dataclasses.replace(self, x=x, w=w, result=result, folds=(*folds,))
 
     def readings(self) -> list["Product"]:
         """With each factor as the weights: first the one along the output's last axis."""

@@ -6,8 +6,9 @@ import tvm
 from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
-from tirsched.schedules.analysis.product.description import Product
+from tirsched.schedules.analysis.product.description import AFTER_PAUSE, Product
 from tirsched.schedules.analysis.product.factors import factors_of
+from tirsched.schedules.analysis.product.prologue import Prologue
 from tirsched.schedules.analysis.stages import (
     FLOATS,
     Stage,
@@ -27,7 +28,8 @@ _UNRELATED = "its two sums are not products of one input"
 def match_product(func: tirx.PrimFunc) -> Product:
     """Raises `Declined` unless `func` is one sum of products with element-wise stages around it."""
     stages = read_stages(func)
-    sums = [stage for stage in stages if stage.reduce]
+    prologue = Prologue(stages)
+    sums = [stage for stage in stages if stage.reduce][len(prologue.stages) :]
     plain = len(sums) in (1, 2) and all(len(stage.reduce) == 1 for stage in sums)
     require(plain, "it is not one sum over one axis")
     outputs = [stage for stage in stages if stage.buffer in set(func.params)]
@@ -38,7 +40,7 @@ def match_product(func: tirx.PrimFunc) -> Product:
     require(not summed.private_to, "the sum is private to an outer block")
 
     total, gate_total = Var("total", "float32"), Var("gate_total", "float32")
-    values = inlined(stages)
+    values = prologue.resolved(inlined(stages))
     value = values[output.buffer]
     for other in others:
         value = _with_second_sum(summed, other, output, value, gate_total)
@@ -81,7 +83,15 @@ def match_product(func: tirx.PrimFunc) -> Product:
         require(alike and exists is None and not outside, _UNRELATED)
         require_plain_reads(func, weights, output.buffer)
         gate = gate_total, weights[0]
-    return Product(*axes, total, result, output.buffer, out_index, x, w, (*func.params,), gate)
+    folds = [fold._replace(term=_tidy(fold.term, {}, extents)) for fold in prologue.along(depth)]
+    if folds:
+        only_x = not ex.used([w, result, gate], [fold.result for fold in folds])
+        require(
+            only_x and not rows.extents and not batch.extents, "it is not one sum over one axis"
+        )
+        require_plain_reads(func, [fold.term for fold in folds], output.buffer)
+    rest = (*func.params,), gate, (*folds,), AFTER_PAUSE in (func.attrs or {})
+    return Product(*axes, total, result, output.buffer, out_index, x, w, *rest)
 
 
 def _with_second_sum(summed: Stage, other: Stage, output: Stage, value: Expr, total: Var) -> Expr:

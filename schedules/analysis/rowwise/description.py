@@ -6,20 +6,12 @@ from typing import NamedTuple
 from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
+from tirsched.schedules.analysis.folds import Fold
 from tirsched.schedules.core.accuracy import accurate
 from tirsched.schedules.core.expr import dtype_of, moving_index, used
 from tirsched.tir_kernels._options import HALF_DTYPES
 
 VECTOR = 8  # the most columns that a thread loads and stores together
-
-
-class Fold(NamedTuple):
-    """`result` combines `start` with the `term` of every column of a row, in float32."""
-
-    result: Var
-    term: Expr
-    combine: type
-    start: Expr
 
 
 class Write(NamedTuple):

@@ -7,14 +7,16 @@ import tvm
 from tvm import ir, s_tir, tirx
 from tvm.tirx import Buffer, Expr, Stmt, Var
 
-from tirsched.schedules.analysis.rowwise.description import Fold, RowFunction, Write
+from tirsched.schedules.analysis.folds import Fold, fold_of
+from tirsched.schedules.analysis.rowwise.description import RowFunction, Write
 from tirsched.schedules.analysis.rowwise.vectors import with_reads
-from tirsched.schedules.analysis.stages import FLOATS, Stage, inlined, read_stages
+from tirsched.schedules.analysis.stages import Stage, inlined, read_stages
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.blocks import index_var
 from tirsched.schedules.core.declined import Declined, require
 
 _TRUE = tirx.const(True, "bool")
+_LEAST_WIDTH = 32  # of rows that are only reduced; one thread does as well for a shorter one
 
 
 def match_rows(func: tirx.PrimFunc) -> RowFunction:
@@ -32,6 +34,10 @@ def _split(axes: dict[Var, Expr]) -> tuple[dict[Var, Expr], Var, Expr]:
     return {axis: axes[axis] for axis in rows}, column, axes[column]
 
 
+def _sizes(stage: Stage) -> list[Expr]:
+    return [size for size in stage.buffer.shape if ex.static(size) != 1]
+
+
 def _elements(stage: Stage) -> int:
     return math.prod(ex.static(size) or 2 for size in stage.buffer.shape)
 
@@ -42,7 +48,6 @@ class _Stages:
     def __init__(self, func: tirx.PrimFunc, stages: list[Stage]) -> None:
         outputs = [stage for stage in stages if stage.buffer in set(func.params)]
         require(outputs, "it has no output")
-        require(not any(stage.reduce for stage in outputs), "its output is a reduction")
         require(not any(stage.private_to for stage in stages), "a buffer is private to a block")
         last = max(reversed(outputs), key=_elements)
         axes = {axis: last.spatial[axis] for axis in last.index if isinstance(axis, Var)}
@@ -52,7 +57,10 @@ class _Stages:
         self.values, self.reductions = inlined(stages), {s.buffer: s for s in stages if s.reduce}
         self.folds: list[tuple[ir.TensorLoad, Fold]] = []
         self.ranges = tvm.sym.Analyzer()
-        if size := self._group():  # each group of columns is a row of its own
+        if any(ex.same(_sizes(stage), _sizes(last)) for stage in self.reductions.values()):
+            index = [at if at in moving else ex.i64(0) for at in last.index]
+            self._along_reductions(moving)
+        elif size := self._group():  # each group of columns is a row of its own
             self.rows[group := index_var("group")] = ex.simplify(self.width // size)
             self.ranges.bind(self.column, ir.Range.from_min_extent(ex.i64(0), ex.i64(size)))
             index, self.width = (
@@ -63,10 +71,25 @@ class _Stages:
         for stage in outputs:
             own = index if ex.same(stage.buffer.shape, last.buffer.shape) else self._of_rows(stage)
             places = dict.fromkeys(stage.spatial, ex.i64(0)) | stage.at(own)
-            value = self._resolved(ex.substitute(self.values[stage.buffer], places))
+            value = ex.substitute(self.values[stage.buffer], places)
+            value = self._resolved(tirx.BufferLoad(stage.buffer, own) if stage.reduce else value)
             writes.append(Write(_TRUE, tirx.BufferLoad(stage.buffer, own), value))
         folds = [fold for _, fold in self.folds]
         self.function = RowFunction(func, self.rows, self.column, self.width, folds, writes)
+
+    def _along_reductions(self, rows: dict[Var, Expr]) -> None:
+        """Each row has a single output. A product or a window reads an element for several."""
+        self.rows, self.column = rows, index_var("column")
+        for stage in self.reductions.values():
+            self.width = math.prod(stage.reduce.values())
+            own = [axis for axis, size in stage.spatial.items() if ex.static(size) != 1]
+            along = (x for x in ex.loads(self.values[stage.buffer]) if ex.used(x, stage.reduce))
+            alone = all(
+                ex.used(load.indices[:-1], own) == own and not ex.used(load.indices[-1], own)
+                for load in along
+            )
+            require(alone, "a reduction is not along each row")
+            require((ex.static(self.width) or _LEAST_WIDTH) >= _LEAST_WIDTH, "its rows are short")
 
     def _group(self) -> int:
         """The columns that each reduction spans, if those are a whole part of a row."""
@@ -76,7 +99,7 @@ class _Stages:
 
     def _of_rows(self, stage: Stage) -> list[Expr]:
         """The index of an output with one value for each row, such as a scale."""
-        sizes = [size for size in stage.buffer.shape if ex.static(size) != 1]
+        sizes = _sizes(stage)
         in_order = len(sizes) == len(self.rows) and all(
             map(ex.are_equal, sizes, self.rows.values())
         )
@@ -109,18 +132,9 @@ class _Stages:
             len(extents) == 1 and ex.are_equal(extents[0], self.width),
             "a reduction is not along each row",
         )
-        known = isinstance(update, tirx.Add | tirx.Max | tirx.Min) and ex.dtype_of(update) in FLOATS
-        terms = [s for s in (update.a, update.b) if not stage.is_accumulator(s)] if known else []
-        plain = len(terms) == 1 and not any(x.source.same_as(stage.buffer) for x in ex.loads(terms))
-        start = ex.simplify(stage.init)
-        plain = plain and isinstance(start, tirx.FloatImm)
-        # Every lane begins with it, which must then change nothing.
-        plain = plain and (start.value == 0 or not isinstance(update, tirx.Add))
-        require(plain, "a reduction is not a sum, a maximum or a minimum of floats")
+        fold = fold_of(stage, update)
         axes = dict.fromkeys(stage.spatial, ex.i64(0)) | dict.fromkeys(stage.reduce, self.column)
-        term = self._resolved(ex.substitute(terms[0], axes | stage.at(index)))
-        result, first = Var("folded", "float32"), tirx.const(start.value, "float32")
-        return Fold(result, ex.cast("float32", term), type(update), first)
+        return fold._replace(term=self._resolved(ex.substitute(fold.term, axes | stage.at(index))))
 
 
 class _Nest:

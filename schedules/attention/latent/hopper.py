@@ -135,7 +135,7 @@ class Kernel:
                 self._follow(blocks, sums, softmax)
             slots = self.q.base + warp * epilogue_store.SLOT_BYTES
             epilogue = Epilogue(self.scheduler, cta, slots, 1, by_tma=False)
-            self.shares.partials.finish(piece, epilogue, sums, softmax, softmax.totals)
+            self.shares.partials.finish(self.cta, piece, epilogue, sums, softmax, softmax.totals)
         with code.when(leads):
             launch.sync_threads(_TAKEN, _CONSUMERS)
 

@@ -35,7 +35,7 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
     else:
         legal = config.warp_rows in (1, 2) and config.rows == BAND * config.warp_rows
         legal = legal and config.warp_keys == ampere.QUARTERS and config.keys in (16, 32, 64)
-        legal = legal and 2 <= config.slots <= 16 and config.spread == 1
+        legal = legal and 2 <= config.slots <= 16 and config.spread == config.cluster == 1
         legal = legal and (gpu.hopper or not config.prefetch)
     return legal and occupancy(problem, Sizes(1, 1, 1), config, gpu).ctas_per_sm > 0
 

@@ -117,8 +117,7 @@ class Gemm:
 
     @property
     def suits_gemv(self) -> bool:
-        single = self.counts is None and not self.parts and not self.product.gate
-        return single and self.weights.format.streams
+        return self.counts is None and self.weights.format.streams
 
     @property
     def suits_contraction_rule(self) -> bool:
@@ -183,7 +182,7 @@ class Gemm:
 def _in_formats(product: Product, counts: Buffer | None) -> Gemm | None:
     x, depth = product.x, product.depth
     activations = Fp8.match(x, depth, FP8) or Dense.match(x, depth, ex.dtype_of(x))
-    if activations is None:
+    if activations is None or product.folds:
         return None
     dtype = ex.dtype_of(activations.values)
     matches = filter(

@@ -1,6 +1,6 @@
 """One kernel of a GEMV: its candidates, and its code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +10,16 @@ from tirsched.schedules.analysis.product.description import Product
 from tirsched.schedules.core.case import Case, StandIn
 from tirsched.schedules.core.checks import tile_check
 from tirsched.schedules.core.hardware import Gpu
-from tirsched.schedules.products.gemv import diagonal, lanes, mma, model
-from tirsched.schedules.products.gemv.problem import Config, Diagonal, Lanes, Mma, Problem, describe
+from tirsched.schedules.products.gemv import diagonal, lanes, mma, model, stationary
+from tirsched.schedules.products.gemv.problem import (
+    Config,
+    Diagonal,
+    Lanes,
+    Mma,
+    Problem,
+    Stationary,
+    describe,
+)
 from tirsched.schedules.products.gemv.staging import plain_form
 from tirsched.schedules.products.stand_ins import reads_alike
 from tirsched.tir_kernels._integers import ceil_div
@@ -25,11 +33,18 @@ class GemvCase(Case[Config]):
     m: int
     gpu: Gpu
     family = "GEMV"
-    config_types = (Lanes, Mma, Diagonal)
+    config_types = (Lanes, Mma, Stationary, Diagonal)
 
     @cached_property
     def problem(self) -> Problem:
         return describe(self.product, self.m)
+
+    def similar_problems(self) -> list[Problem]:
+        """One of its sums, without what was fused with it."""
+        problem = self.problem
+        return [replace(problem, n=problem.n // problem.sums, sums=1, joined=False, folds=0)] * (
+            not problem.is_plain
+        )
 
     def candidates(self) -> list[Config]:
         return model.candidates(self.problem, self.gpu)
@@ -39,7 +54,7 @@ class GemvCase(Case[Config]):
 
     def checks(self, config: Config) -> list[tirx.Stmt]:
         product, columns = self.product, model.footprint(self.problem, config, self.gpu).columns
-        across = ceil_div(product.columns.size, columns)
+        across = ceil_div(product.columns.size * self.problem.sums, columns)
         return [tile_check(product.batch.size * ceil_div(product.rows.size, self.m) * across)]
 
     def traced(self, config: Config) -> tuple[tirx.PrimFunc, s_tir.Schedule] | None:
@@ -51,6 +66,8 @@ class GemvCase(Case[Config]):
     def emit(self, config: Config) -> None:
         if isinstance(config, Mma):
             mma.emit(self.product, self.problem, config, self.gpu)
+        elif isinstance(config, Stationary):
+            stationary.emit(self.product, self.problem, config, self.gpu)
         elif isinstance(config, Diagonal):
             diagonal.emit(self.product, self.problem, config, self.gpu)
         else:
@@ -74,7 +91,7 @@ class GemvCase(Case[Config]):
 
     def explain(self, config: Config) -> dict[str, str]:
         cta = model.footprint(self.problem, config, self.gpu)
-        if isinstance(config, Mma):
+        if isinstance(config, Mma | Stationary):
             layout = f"tensor cores, {config.warps} warps along the sum"
         elif isinstance(config, Diagonal):
             layout = f"tensor cores, {cta.occupancy.threads} lanes x {self.problem.vector} wide"

@@ -9,14 +9,21 @@ from dataclasses import dataclass
 from tirsched.schedules.core.calibration import GEMV, overlapped
 from tirsched.schedules.core.hardware import STATIC_SHARED, WARP, Gpu
 from tirsched.schedules.core.occupancy import Occupancy
-from tirsched.schedules.products.gemv import diagonal, mma
-from tirsched.schedules.products.gemv.problem import Config, Diagonal, Lanes, Mma, Problem
+from tirsched.schedules.products.gemv import diagonal, stationary, tile
+from tirsched.schedules.products.gemv.problem import (
+    Config,
+    Diagonal,
+    Lanes,
+    Mma,
+    Problem,
+    Stationary,
+)
 from tirsched.schedules.tiles.formats.dense import Dense
 from tirsched.schedules.tiles.formats.q4 import Q4
 from tirsched.tir_kernels._integers import ceil_div
 
 _TYPICAL_N, _TYPICAL_BATCH = 16384, 4  # stand in for symbolic sizes
-_MOST_THREADS = 1024
+_MOST_THREADS, _MOST_TILES = 1024, 16
 _BURST_BYTES = 64  # the least that memory sends
 _SCALE_BYTES = 2 / 32  # a weight's part of a typical scale
 
@@ -35,15 +42,26 @@ class Footprint:
 @functools.lru_cache(4096)  # it says whether a layout is legal, and then how quick
 def footprint(problem: Problem, config: Config, gpu: Gpu) -> Footprint:
     m, vector = problem.m, problem.vector
+    per_step: float
     if isinstance(config, Diagonal):
-        threads, registers = diagonal.threads(problem), config.registers
+        threads, registers = diagonal.threads(problem, config), config.registers
         shared, columns = diagonal.shared_bytes(problem, config), config.columns
-        steps, depth = config.turns, problem.k
-        per_step, finish = GEMV.diagonal_pair * config.ahead, GEMV.diagonal_finish
+        steps, depth, held = config.turns, problem.k, config.unroll * problem.weights.piece
+        per_step = GEMV.diagonal_pair[problem.weights.packed] * config.ahead * config.unroll
+        finish = GEMV.diagonal_finish + problem.folds * (
+            GEMV.fold_element * held + GEMV.fold_finish
+        )
+    elif isinstance(config, Stationary):
+        threads, registers = config.threads, stationary.registers(problem, config)
+        shared, columns = tile.shared_bytes(problem, config), config.tiles * tile.TILE_ROWS
+        steps, depth = ceil_div(config.tiles, config.ahead), problem.k
+        count = stationary.lane_pieces(problem, config)
+        per_step = config.tiles / steps * 2 * count * GEMV.mma_load[True]
+        finish = GEMV.mma_finish + count * (GEMV.mma_piece[True] + GEMV.mma_piece_row[True] * m)
     elif isinstance(config, Mma):
         threads, registers = config.threads, config.registers
-        shared, columns = mma.shared_bytes(problem, config), config.tiles * mma.TILE_ROWS
-        depth = config.warps * config.unroll * mma.LANES_PER_ROW * problem.weights.piece
+        shared, columns = tile.shared_bytes(problem, config), config.tiles * tile.TILE_ROWS
+        depth = config.warps * config.unroll * tile.LANES_PER_ROW * problem.weights.piece
         steps, loads = ceil_div(problem.k, depth), 2 * config.tiles * config.unroll
         packed = problem.weights.packed
         per_piece = GEMV.mma_piece[packed] + GEMV.mma_piece_row[packed] * m
@@ -79,19 +97,27 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
     if min(v for name, v in vars(config).items() if name != "prefetch") < 1:
         return False
     weights = problem.weights
+    along_k = problem.tensor_cores and (problem.layout == "nk" or weights.packed)
     if isinstance(config, Diagonal):
-        legal = problem.m == 1 and weights.packed and weights.lane_columns == 1
+        legal = problem.m == 1 and along_k and weights.lane_columns == 1
+        least = diagonal.registers(problem, config.ahead, config.unroll)
+        legal = legal and (problem.is_plain or config.registers >= least)
+    elif problem.folds:
+        legal = False
+    elif isinstance(config, Stationary):
+        legal = weights.packed and weights.lane_columns == 1 and config.ahead <= config.tiles
     elif isinstance(config, Mma):
-        legal = (problem.layout == "nk" or weights.packed) and problem.tensor_cores
-        legal = legal and 2 * config.tiles % weights.lane_columns == 0
+        legal = along_k and 2 * config.tiles % weights.lane_columns == 0
     else:
         # With a ragged last turn over the lanes' sums, TVM would need a barrier inside an `if`.
         legal = config.lanes % WARP == 0 and (config.threads * config.repeat).bit_count() == 1
         legal = legal and isinstance(weights, Dense | Q4)  # it would load others by elements
+        legal = legal and problem.is_plain
     if not legal or (config.prefetch and not _can_prefetch(problem, gpu)):
         return False
     use = footprint(problem, config, gpu).occupancy
-    return use.threads <= _MOST_THREADS and use.shared <= STATIC_SHARED and use.ctas_per_sm > 0
+    static = not isinstance(config, Lanes) or use.shared <= STATIC_SHARED
+    return use.threads <= _MOST_THREADS and static and use.ctas_per_sm > 0
 
 
 def _can_prefetch(problem: Problem, gpu: Gpu) -> bool:
@@ -99,13 +125,32 @@ def _can_prefetch(problem: Problem, gpu: Gpu) -> bool:
     return gpu.hopper and problem.layout == "nk" and not problem.gathered
 
 
-def _layouts(problem: Problem) -> Iterator[Config]:
+def _diagonals(problem: Problem) -> Iterator[Diagonal]:
+    packed = problem.weights.packed
+    aheads, unrolls = ((1, 2), (1,)) if packed else ((1, 2, 4), (1, 2, 4))
+    for ahead, turns, unroll in itertools.product(aheads, (1, 2, 4, 8, 16), unrolls):
+        registers = diagonal.registers(problem, ahead, unroll)
+        for prefetch in {0, 1, 1 if packed else ahead}:
+            yield Diagonal(turns, ahead, prefetch, registers, unroll)
+
+
+def _stationary(problem: Problem, gpu: Gpu) -> Iterator[Stationary]:
+    """With as many tiles as give each SM one CTA, or two, or more."""
+    total = (problem.batch or _TYPICAL_BATCH) * ceil_div(problem.n or _TYPICAL_N, tile.TILE_ROWS)
+    counts = {min(ceil_div(total, gpu.sms * ctas), _MOST_TILES) for ctas in (1, 2, 3, 4)}
+    for choice in itertools.product((8, 16, 32), sorted(counts), (1, 2, 3), (0, 1)):
+        yield Stationary(*choice)
+
+
+def _layouts(problem: Problem, gpu: Gpu) -> Iterator[Config]:
     """The register caps are the lowest at which ptxas does not spill."""
     twos = [1, 2, 4, 8, 16, 32]
-    for ahead, turns in itertools.product((1, 2), twos[:5]):
-        yield from (Diagonal(turns, ahead, prefetch, 48 + 8 * ahead) for prefetch in (0, 1))
+    if problem.weights.packed or not problem.is_plain:
+        yield from _diagonals(problem)
+    if problem.m > 1:
+        yield from _stationary(problem, gpu)
     for warps, tiles, unroll, prefetch in itertools.product(twos, twos[:3], twos[:4], (0, 1)):
-        more_rows = (problem.m - 1) // mma.ROWS_AT_ONCE * (4 * tiles + 12)
+        more_rows = (problem.m - 1) // tile.ROWS_AT_ONCE * (4 * tiles + 12)
         turning = 32 * (problem.weights.lane_columns > 4)
         registers = 32 + 16 * tiles * unroll + 8 * problem.weights.packed + more_rows + turning
         yield Mma(warps, tiles, unroll, prefetch, registers)
@@ -144,7 +189,9 @@ def estimate_us(problem: Problem, config: Config, gpu: Gpu) -> float:
     issue = busiest_warps * cta.instructions / GEMV.issues_per_us
     steady = overlapped(memory, latency, issue, power=GEMV.overlap)
 
-    rows_in_flight = 2 * config.ahead if isinstance(config, Diagonal) else cta.columns
+    rows_in_flight = cta.columns
+    if isinstance(config, Diagonal | Stationary):
+        rows_in_flight = config.ahead * (2 if isinstance(config, Diagonal) else tile.TILE_ROWS)
     in_flight = min(use.tiles, use.slots) * rows_in_flight * min(cta.step_depth, problem.k)
     tail = GEMV.tail_step_us * cta.steps + cta.instructions / GEMV.tail_instructions_per_us
     tail += GEMV.tail_in_flight * in_flight * weight_us
@@ -160,7 +207,7 @@ def estimate_us(problem: Problem, config: Config, gpu: Gpu) -> float:
 @functools.cache
 def candidates(problem: Problem, gpu: Gpu) -> list[Config]:
     """The families take turns, since the model ranks best within one."""
-    legal = [config for config in _layouts(problem) if fits(problem, config, gpu)]
+    legal = [config for config in _layouts(problem, gpu) if fits(problem, config, gpu)]
     legal.sort(key=lambda config: estimate_us(problem, config, gpu))
     turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
     return sorted(legal, key=lambda config: next(turns[config.kind]))

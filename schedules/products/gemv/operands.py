@@ -6,7 +6,6 @@ loaded, and picks the activations to match: no shared memory lies between, and n
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable
 
 from tvm import tirx
@@ -17,11 +16,11 @@ from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.code import Value
 from tirsched.schedules.core.expr import buffers_of
-from tirsched.schedules.products.gemv.problem import direct_weights
+from tirsched.schedules.products.gemv.weights import direct_weights, row_loads
 from tirsched.schedules.tiles import memory
-from tirsched.schedules.tiles.formats.format import Piece
+from tirsched.schedules.tiles.formats.format import Factor, Piece
 from tirsched.schedules.tiles.launch import Cta
-from tirsched.schedules.tiles.mma import mma
+from tirsched.schedules.tiles.mma import multiply_pieces
 
 
 class Operands:
@@ -29,22 +28,35 @@ class Operands:
         """Waits for the previous kernel. Expert ids are then read once, not before every load."""
         weights, ids = direct_weights(product), ex.loads([w.indices for w in ex.loads(product.w)])
         assert weights is not None
-        cta.await_previous_kernel(buffers_of([product.result, ids, weights.scales]))
-        loads, result = [weights.values, *weights.scales], product.result
-        for load in ids:
-            value = code.variable("id", product.at(load, b))
-            result, *loads = (ex.replace_load(one, load, value) for one in (result, *loads))
-        self.product, self._b = dataclasses.replace(product, result=result), b
-        self._format, self._loads, self._dtype = weights.format, loads, ex.dtype_of(product.x)
+        scales = [factor.scales for factor in weights.factors]
+        cta.await_previous_kernel(buffers_of([product.result, ids, scales, row_loads(product)[1]]))
+        self._ids = {load: code.variable("id", product.at(load, b)) for load in ids}
+        self.product, self._b = (
+            dataclasses.replace(product, result=self._with_ids(product.result)),
+            b,
+        )
+        self._format, self._parts, self._dtype = (
+            weights.format,
+            weights.parts,
+            ex.dtype_of(product.x),
+        )
 
-    def load_weights(self, pieces: list[Piece], column: Value, depth: Value) -> None:
-        """For the format's `lane_columns` from `column` on."""
+    def _with_ids(self, value: Expr) -> Expr:
+        for load, register in self._ids.items():
+            value = ex.replace_load(value, load, register)
+        return value
 
-        def at(across: int, along: int) -> list[Expr]:
-            j, k = column + across, depth + along
-            return [self.product.at(load, self._b, j=j, k=k) for load in self._loads]
+    def load_weights(self, pieces: list[Piece], column: Expr, depth: Value, total: int = 0) -> None:
+        """For the format's `lane_columns` from `column` on, of the sum with that number."""
 
-        self._format.load_pieces(pieces, at)
+        def at(factor: Factor, first: Expr, across: int, along: int) -> list[Expr]:
+            loads = map(self._with_ids, (factor.values, *factor.scales))
+            return [self.product.at(x, self._b, j=first + across, k=depth + along) for x in loads]
+
+        for part in self._parts:
+            with code.when(part.holds(column)):
+                own = functools.partial(at, part.factors[total], column - part.first)
+                self._format.load_pieces(pieces, own)
 
     def activations(
         self, row: Value, depth: Value, present: Expr | bool
@@ -61,14 +73,16 @@ class Operands:
 
         return functools.partial(self._format.activation_pairs, eight)
 
+    def pairs(self, eights: list[list[Expr]]) -> Callable[[int], list[Expr]]:
+        """The same, for a piece's activations that are in registers."""
+        return functools.partial(self._format.activation_pairs, eights.__getitem__)
+
     def multiply(
         self, lines: list[Piece], index: int, rows: list[tuple[list[Expr], list[Expr]]]
     ) -> None:
         """Adds the `index`-th pairs of two pieces to each of some `(sums, activations)`."""
         upper, lower = (self._format.vector_pairs(self._dtype, piece, index) for piece in lines)
-        for (sums, x), pair in itertools.product(rows, (0, 2)):
-            weights = [upper[pair], lower[pair], upper[pair + 1], lower[pair + 1]]
-            mma(self._dtype, sums, weights, x[pair : pair + 2])
+        multiply_pieces(self._dtype, upper, lower, rows)
 
 
 def clamped(name: str, index: Expr, size: Expr) -> Expr:

@@ -1,4 +1,4 @@
-"""A GEMV's problem, and the configurations of its three layouts."""
+"""A GEMV's problem, and the configurations of its layouts."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -7,17 +7,17 @@ from tirsched.schedules.analysis.product.description import Product
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.case import SYMBOLIC
 from tirsched.schedules.core.log_format import logged
-from tirsched.schedules.core.runs import VECTOR_BYTES, Run, dense_along
-from tirsched.schedules.tiles.formats import FORMATS
+from tirsched.schedules.core.runs import VECTOR_BYTES, Run
+from tirsched.schedules.products.gemv.weights import direct_weights
 from tirsched.schedules.tiles.formats.dense import Dense
-from tirsched.schedules.tiles.formats.format import Factor, Format
+from tirsched.schedules.tiles.formats.format import Format
 
 
 @dataclass(frozen=True)
 class Problem:
     kind: ClassVar[str] = "gemv"
     m: int = logged("m")  # the rows that one CTA takes: a power of two
-    n: int = logged("n")  # or SYMBOLIC
+    n: int = logged("n")  # rows of weights, of all sums; or SYMBOLIC
     k: int = logged("k")
     dtype: str = logged("dtype")
     batch: int = logged("batch", 1)  # or SYMBOLIC
@@ -28,6 +28,13 @@ class Problem:
     # Whether both operands can go from memory straight to `mma`.
     tensor_cores: bool = logged("tensor_cores", True)
     gathered: bool = logged("gathered", False)
+    sums: int = logged("sums", 1)  # of each output; a gated activation has two
+    joined: bool = logged("joined", False)  # the weights lie in several tensors
+    folds: int = logged("folds", 0)  # reductions over the activations, as a norm has
+
+    @property
+    def is_plain(self) -> bool:
+        return (self.sums, self.joined, self.folds) == (1, False, 0)
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,21 @@ class Mma:
 
 
 @dataclass(frozen=True)
+class Stationary:
+    """`warps` warps span the sum and keep their activations, while `tiles` tiles stream past."""
+
+    kind: ClassVar[str] = "stationary"
+    warps: int = logged("warps")
+    tiles: int = logged("tiles")
+    ahead: int = logged("ahead")  # tiles whose loads are in flight
+    prefetch: int = logged("prefetch")  # tiles
+
+    @property
+    def threads(self) -> int:
+        return self.warps * 32
+
+
+@dataclass(frozen=True)
 class Diagonal:
     """A CTA spans the sum, and takes `turns` turns over `ahead` pairs of weight rows."""
 
@@ -73,20 +95,22 @@ class Diagonal:
     ahead: int = logged("ahead")  # pairs whose loads are in flight
     prefetch: int = logged("prefetch")  # pairs
     registers: int = logged("registers")
+    unroll: int = logged("unroll", 1)  # a thread's pieces of each row
 
     @property
     def columns(self) -> int:
         return 2 * self.turns * self.ahead
 
 
-Config = Lanes | Mma | Diagonal
+Config = Lanes | Mma | Stationary | Diagonal
 
 
 def describe(product: Product, m: int) -> Problem:
     (layout, run), weights = product.weight_run(), direct_weights(product)
+    sums = 2 if product.gate else 1
     return Problem(
         m=m,
-        n=ex.static(product.columns.size) or SYMBOLIC,
+        n=ex.static(product.columns.size * sums) or SYMBOLIC,
         k=product.k,
         dtype=ex.dtype_of(product.w),
         batch=ex.static(product.batch.size) or SYMBOLIC,
@@ -95,26 +119,10 @@ def describe(product: Product, m: int) -> Problem:
         weights=weights.format if weights else Dense(),
         tensor_cores=weights is not None,
         gathered=product.gathers,
+        sums=sums,
+        joined=bool(weights and len(weights.parts) > 1),
+        folds=len(product.folds),
     )
-
-
-def direct_weights(product: Product) -> Factor | None:
-    """The weights' parts, if a lane can load 16 bytes of both operands at a time."""
-    if not dense_along(product.x, product.depth):
-        return None
-    formats, dtype = (one for one in FORMATS if one.streams), ex.dtype_of(product.x)
-    weights = next(
-        filter(None, (one.match(product.w, product.depth, dtype) for one in formats)), None
-    )
-    along = product.depth if product.weight_run()[0] == "nk" else product.columns
-    if weights is None or not (weights.format.packed or dense_along(product.w, along)):
-        return None
-    together, extents = weights.format.lane_columns, [*product.columns.extents.items()]
-    if together == 1:
-        return weights
-    # Neighbours in memory must be neighbouring columns, of which there are whole runs.
-    own = len(extents) == 1 and ex.used(weights.values.indices[-1], [extents[0][0]])
-    return weights if own and ex.static(extents[0][1] % together) == 0 else None
 
 
 def _vector(product: Product, layout: str, run: Run) -> int:

@@ -76,10 +76,13 @@ def _any(call: Call, x: relax.Expr, dims: Dims = None, keepdim: bool = False) ->
         return call.full(False)
 
     def term(at: el.Index, x: te.Tensor) -> Expr:
-        return el.cast(el.cast(x(*at), "bool"), "int32")
+        return el.cast(el.cast(x(*at), "bool"), "float32")
 
     axes = [] if dims == [] else _axes(x, dims)
-    return call.reshape(_reduce(call, x, axes, te.max, term, lambda n: el.cast(n, call.dtype)))
+    if len(axes) == x.ty.ndim > 1:  # row by row first, or one CTA would read it all
+        rows = _reduce(call, x, [x.ty.ndim - 1], te.max, term, lambda found: found)
+        x, axes = call.emit(op.flatten(rows)), [0]
+    return call.reshape(_reduce(call, x, axes, te.max, term, lambda n: el.cast(n > 0, call.dtype)))
 
 
 def _first_key(call: Call) -> Callable[[el.Index, te.Tensor], Expr]:

@@ -1,0 +1,1 @@
+"""Replays a decoding step as a CUDA graph."""
