@@ -16,7 +16,8 @@ def estimate_us(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> flo
     use, parts = occupancy(problem, sizes, config, gpu), splits(problem, sizes, config, gpu)
     merge = (ATTENTION.merge_us + ATTENTION.merge_part_us * parts) * (parts > 1)
     if isinstance(config, Mma) and config.cluster > 1:
-        merge, parts = ATTENTION.cluster_merge_us, config.cluster
+        merge = ATTENTION.cluster_merge_us + ATTENTION.eight_warps_us * (config.warp_keys > 4)
+        parts = config.cluster
     scores = config.rows * config.keys
     step = _Step(
         repeats=_steps(problem, sizes, config) / parts,

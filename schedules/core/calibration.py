@@ -1,4 +1,7 @@
-"""Every number of the time models that was fitted to measurements, all of them on an H100 SXM.
+"""Every number of the time models that was fitted to measurements, on an H100 SXM.
+
+Those of `Stationary`, of norms in a GEMV, of clusters in attention and of a mixture's pieces are
+from an H200, which has the same SMs.
 
 The models rank candidates; their estimates are no predictions of absolute time. A rate "per cycle"
 is that of one SM.
@@ -58,9 +61,8 @@ class Gemv:
     mma_piece_row: tuple[int, int] = 0, 24  # and more, for each row of those
     mma_finish: int = 60
     mma_finish_tile: int = 10
-    stationary_spare_registers: int = 36
-    fold_element: int = 5  # for each activation, in each pass of a norm
-    fold_finish: int = 40
+    fold_element: int = 10  # for each activation, in each pass of a norm
+    fold_finish: int = 50
     # and in the `Lanes` layout:
     lanes_load: int = 2
     lanes_weight: tuple[int, int] = 1, 8  # to widen a 16-bit weight, and to unpack a smaller one
@@ -68,6 +70,13 @@ class Gemv:
     lanes_finish: int = 40
     lanes_finish_turn: int = 25  # for each turn over the lanes' partial sums
     lanes_spare_registers: int = 20  # for addresses and counters
+
+    # The `Stationary` layout:
+    stationary_start_us: float = 2.2  # a CTA's first loads, and the sum across its warps
+    stationary_prefetch_us: float = 0.5
+    stationary_load_us: float = 1.0  # a tile's wait for its weights
+    stationary_piece_row: int = 8  # instructions for a piece, for each eight rows
+    stationary_spare_registers: int = 36
 
 
 @dataclass(frozen=True)
@@ -146,7 +155,8 @@ class Attention:
     prefetch_us: float = 1  # what that many save
     merge_us: float = 2.5  # the second kernel of split-KV
     merge_part_us: float = 0.06  # and more, for each split
-    cluster_merge_us: float = 0.6  # the same within a cluster
+    cluster_merge_us: float = 1.8  # the same within a cluster
+    eight_warps_us: float = 1.0  # more there, if so many warps must first add their sums up
 
     # Registers for addresses and counters, without and with masks, biases or lookups:
     wgmma_spare_registers: tuple[int, int] = 26, 32
@@ -239,7 +249,7 @@ class Mixture:
     launch_us: float = 2.5  # idle between two kernels
     latency_bytes: int = 8000  # memory's time doubles if an SM has only these in flight
     mma_sync: tuple[float, float] = 1.25, 1.9  # its time over the tensor cores' least, on each GPU
-    unpacking_cycles: tuple[float, float] = 0.02, 0.012  # for one weight, in order and by pieces
+    unpacking_cycles: tuple[float, float] = 0.02, 0.017  # for one weight, in order and by pieces
     idle_warps: float = 1.5  # an SM with only this many warps takes twice as long
     least_wgmma_tokens: int = 40  # with weights from registers, a narrower one is no quicker
 

@@ -82,9 +82,10 @@ def candidates(problem: Problem, gpu: Gpu) -> list[Config]:
             continue
         narrower = 2 * (tokens > 96 and not problem.weights.packed)
         shape = Tiles(tokens, warpgroups, depth, 2, *form, narrower=narrower * form[0])
-        most = _MOST_STAGES if shape.tma else 4
+        # More stages would leave L1 no room for the scales.
+        most = _MOST_STAGES if shape.tma else 3 if problem.weights.packed else 4
         staged = (dataclasses.replace(shape, stages=stages) for stages in range(most, 1, -1))
-        configs += [config for config in staged if fits(problem, config, gpu)][: 3 - 2 * shape.tma]
+        configs += [config for config in staged if fits(problem, config, gpu)][: 2 - shape.tma]
     legal = [config for config in configs if fits(problem, config, gpu)]
     return sorted(legal, key=lambda config: estimate_us(problem, config, gpu))
 

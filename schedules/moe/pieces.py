@@ -70,6 +70,8 @@ class PieceProducts:
             for word in range(weights.format.piece // 8):
                 x = [weights.format.activation_pairs(eight, word) for eight in tokens]
                 for band, lines in enumerate((pieces[:2], pieces[2:])):
-                    pairs = [weights.format.vector_pairs(weights.dtype, one, word) for one in lines]
+                    upper, lower = (
+                        weights.format.vector_pairs(weights.dtype, one, word) for one in lines
+                    )
                     blocks = [(sums.block(band, block), own) for block, own in enumerate(x)]
-                    multiply_pieces(weights.dtype, *pairs, blocks)
+                    multiply_pieces(weights.dtype, upper, lower, blocks)

@@ -19,6 +19,7 @@ from tirsched.schedules.products.gemm.case import GemmCase
 from tirsched.schedules.products.gemm.description import Gemm
 from tirsched.schedules.products.gemm.unpacking import UnpackingCase, is_worth_unpacking
 from tirsched.schedules.products.gemv.case import GemvCase
+from tirsched.schedules.products.gemv.problem import Stationary
 from tirsched.schedules.products.gemv.weights import direct_weights
 from tirsched.tir_kernels._integers import ceil_div, power_of_two
 from tirsched.tir_kernels._products.gemv import MAX_ROWS
@@ -30,6 +31,7 @@ _GEMV_BOUNDS = (1, 4, MAX_ROWS)
 _GEMM_BOUNDS = (64, 128, 256, 512, 1024, 4096)
 # Weights that no GEMM reads stay with GEMV until its passes cost as much as unpacking them once.
 _STREAMED_BOUNDS, _MOST_STREAMED = (16, 96), 32
+_STATIONARY_BOUND = 16  # the most rows whose activations fit in registers
 _PACKED_BOUNDS = (16, 32)  # packed weights make the rows a tile's columns, which can be this few
 
 
@@ -55,6 +57,11 @@ class Products(TemplateRule):
         require(weights or not product.folds, "its norm or its weights cannot be read in vectors")
         only_streams = weights is not None and not weights.format.gemm_kernel
         bounds = (*_GEMV_BOUNDS, *_STREAMED_BOUNDS * only_streams)
+        if gemm and weights and weights.format.packed and (rows or 0) <= _STATIONARY_BOUND:
+            if not self._keeps_gemm(gemm, rows or _STATIONARY_BOUND, gpu):
+                bounds = (*bounds, _STATIONARY_BOUND)
+            elif rows:
+                return _by_gemm(gemm, gpu)
         if rows is not None and rows <= bounds[-1]:
             return [Branch(product.given(True), _gemv_case(product, rows, gpu))]
         if gemm is None:
@@ -69,6 +76,15 @@ class Products(TemplateRule):
             raise Declined("its left operand is transposed")
         many = [branch for branch in branches if rows or cast(GemmCase, branch.case).m > bounds[-1]]
         return ([] if rows else _by_gemv(product, bounds, gpu)) + many
+
+    def _keeps_gemm(self, gemm: Gemm, rows: int, gpu: Gpu) -> bool:
+        """For a few rows on packed weights: a record decides, and else the layout that GEMV has."""
+        few = _gemv_case(gemm.product, rows, gpu)
+        cases = few, GemmCase(gemm, rows, gpu)
+        own, other = (stored_choice(Branch(None, case), self._lookup) for case in cases)
+        if own or other:
+            return not own
+        return rows > MAX_ROWS and not isinstance(few.candidates()[0], Stationary)
 
 
 def _by_gemv(product: Product, bounds: Sequence[int], gpu: Gpu) -> list[Branch]:

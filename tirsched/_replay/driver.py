@@ -68,7 +68,7 @@ class Graph:
         graph = c_void_p()
         _call("cuStreamBeginCapture_v2", self._stream, _RELAXED)
         try:
-            with tvm_ffi.use_raw_stream(self._device, self._stream):
+            with tvm_ffi.use_raw_stream(self._device, self._stream.value or 0):
                 work()
         finally:
             _call("cuStreamEndCapture", self._stream, byref(graph))

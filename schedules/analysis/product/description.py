@@ -1,6 +1,7 @@
 """The description of a matched product."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 from tvm import ir, tirx
@@ -110,6 +111,8 @@ class Product(Output):
 
         def volume(entry: tuple[str, Run]) -> tuple[int, float]:
             axes = [*self.depth.extents, *self.columns.extents]
-            return len(ex.used(entry[1].load, axes)), entry[1].item_bytes / entry[1].repeat
+            load = entry[1].load
+            shared = (ex.static(at.b) or 1 for at in load.indices if isinstance(at, tirx.FloorDiv))
+            return len(ex.used(load, axes)), entry[1].item_bytes / math.prod(shared)
 
         return max(runs, key=volume) if runs else ("nk", None)

@@ -46,7 +46,7 @@ class Gemm:
         """`None` if the tensor cores have no kernel for these operands."""
         found = {one: gemm for one in product.readings() if (gemm := _in_formats(one, counts))}
         # Where GEMV has the format too, both must agree on which side the rows are.
-        gemm_only = (gemm for gemm in found.values() if not gemm.weights.format.streams)
+        gemm_only = (gemm for gemm in found.values() if not gemm.weights.format.streams(gemm.dtype))
         return next(gemm_only, None) or found.get(product)
 
     @property
@@ -117,7 +117,7 @@ class Gemm:
 
     @property
     def suits_gemv(self) -> bool:
-        return self.counts is None and self.weights.format.streams
+        return self.counts is None and self.weights.format.streams(self.dtype)
 
     @property
     def suits_contraction_rule(self) -> bool:

@@ -34,7 +34,7 @@ def registers(problem: Problem, ahead: int, unroll: int) -> int:
     each = (
         24 + 8 * ahead if problem.weights.packed else 4 + 8 * ahead
     ) + problem.folds * piece // 2
-    return round_up(24 + unroll * each, 8)
+    return round_up(24 + unroll * each + 16 * (problem.folds > 0 and problem.weights.packed), 8)
 
 
 def _partial_bytes(problem: Problem, config: Diagonal) -> int:

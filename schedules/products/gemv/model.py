@@ -2,11 +2,12 @@
 
 import functools
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tirsched.schedules.core.calibration import GEMV, overlapped
+from tirsched.schedules.core.calibration import CHIP, GEMV, overlapped
 from tirsched.schedules.core.hardware import STATIC_SHARED, WARP, Gpu
 from tirsched.schedules.core.occupancy import Occupancy
 from tirsched.schedules.products.gemv import diagonal, stationary, tile
@@ -55,9 +56,11 @@ def footprint(problem: Problem, config: Config, gpu: Gpu) -> Footprint:
         threads, registers = config.threads, stationary.registers(problem, config)
         shared, columns = tile.shared_bytes(problem, config), config.tiles * tile.TILE_ROWS
         steps, depth = ceil_div(config.tiles, config.ahead), problem.k
-        count = stationary.lane_pieces(problem, config)
-        per_step = config.tiles / steps * 2 * count * GEMV.mma_load[True]
-        finish = GEMV.mma_finish + count * (GEMV.mma_piece[True] + GEMV.mma_piece_row[True] * m)
+        piece = GEMV.mma_load[True] + GEMV.stationary_piece_row * ceil_div(m, tile.ROWS_AT_ONCE)
+        per_step, finish = (
+            config.tiles / steps * 2 * stationary.lane_pieces(problem, config) * piece,
+            0,
+        )
     elif isinstance(config, Mma):
         threads, registers = config.threads, config.registers
         shared, columns = tile.shared_bytes(problem, config), config.tiles * tile.TILE_ROWS
@@ -127,7 +130,8 @@ def _can_prefetch(problem: Problem, gpu: Gpu) -> bool:
 
 def _diagonals(problem: Problem) -> Iterator[Diagonal]:
     packed = problem.weights.packed
-    aheads, unrolls = ((1, 2), (1,)) if packed else ((1, 2, 4), (1, 2, 4))
+    aheads = [2] if problem.folds else [1, 2] if packed else [1, 2, 4]
+    unrolls = [1] if packed else [1, 2]
     for ahead, turns, unroll in itertools.product(aheads, (1, 2, 4, 8, 16), unrolls):
         registers = diagonal.registers(problem, ahead, unroll)
         for prefetch in {0, 1, 1 if packed else ahead}:
@@ -138,7 +142,7 @@ def _stationary(problem: Problem, gpu: Gpu) -> Iterator[Stationary]:
     """With as many tiles as give each SM one CTA, or two, or more."""
     total = (problem.batch or _TYPICAL_BATCH) * ceil_div(problem.n or _TYPICAL_N, tile.TILE_ROWS)
     counts = {min(ceil_div(total, gpu.sms * ctas), _MOST_TILES) for ctas in (1, 2, 3, 4)}
-    for choice in itertools.product((8, 16, 32), sorted(counts), (1, 2, 3), (0, 1)):
+    for choice in itertools.product((8, 16, 32), sorted(counts), (1, 2, 3, 4), (0, 1)):
         yield Stationary(*choice)
 
 
@@ -166,6 +170,7 @@ def _is_prefetched_whole(problem: Problem, config: Config, cta: Footprint) -> bo
         small = problem.m == cta.columns == 1 and config.unroll == 2 and not problem.weights.packed
     else:
         small = isinstance(config, Diagonal) and config.ahead == 2
+        small = small and not (problem.folds and problem.weights.packed)  # that CTA is mostly norm
     one_step = cta.steps == 1 and problem.k > GEMV.whole_prefetch_fill * cta.step_depth
     return small and one_step and cta.occupancy.threads in GEMV.whole_prefetch_threads
 
@@ -177,10 +182,29 @@ def _weight_bytes(problem: Problem) -> float:
     return 0.5 + _SCALE_BYTES if problem.vector > 8 else 2
 
 
+def _stationary_us(problem: Problem, config: Stationary, cta: Footprint, weight_us: float) -> float:
+    """Its few, long CTAs go through their tiles in step, and nothing hides a wave's start."""
+    use, instructions = cta.occupancy, cta.instructions / config.tiles
+    at_once = use.tiles / use.waves
+    memory = GEMV.traffic * at_once * tile.TILE_ROWS * problem.k * weight_us
+    issue = (
+        ceil_div(math.ceil(at_once), use.gpu.sms) * config.warps * instructions / GEMV.issues_per_us
+    )
+    latency = (
+        GEMV.stationary_load_us + instructions / GEMV.tail_instructions_per_us
+    ) / config.ahead
+    each = overlapped(memory, issue, latency, power=GEMV.overlap)
+    activations = 2 * problem.m * problem.k / CHIP.l2_bytes_per_cycle / CHIP.cycles_per_us
+    start = GEMV.stationary_start_us + activations
+    return use.waves * (start + config.tiles * each) - GEMV.stationary_prefetch_us * config.prefetch
+
+
 def estimate_us(problem: Problem, config: Config, gpu: Gpu) -> float:
     cta = footprint(problem, config, gpu)
     use = cta.occupancy
     weight_us = _weight_bytes(problem) / gpu.bytes_per_us
+    if isinstance(config, Stationary):
+        return _stationary_us(problem, config, cta, weight_us)
     memory = GEMV.traffic * use.tiles * cta.columns * problem.k * weight_us
     if problem.layout == "kn":  # a CTA reads a narrow strip of each row
         memory *= max(_BURST_BYTES / (2 * cta.columns), 1)
@@ -189,9 +213,7 @@ def estimate_us(problem: Problem, config: Config, gpu: Gpu) -> float:
     issue = busiest_warps * cta.instructions / GEMV.issues_per_us
     steady = overlapped(memory, latency, issue, power=GEMV.overlap)
 
-    rows_in_flight = cta.columns
-    if isinstance(config, Diagonal | Stationary):
-        rows_in_flight = config.ahead * (2 if isinstance(config, Diagonal) else tile.TILE_ROWS)
+    rows_in_flight = 2 * config.ahead if isinstance(config, Diagonal) else cta.columns
     in_flight = min(use.tiles, use.slots) * rows_in_flight * min(cta.step_depth, problem.k)
     tail = GEMV.tail_step_us * cta.steps + cta.instructions / GEMV.tail_instructions_per_us
     tail += GEMV.tail_in_flight * in_flight * weight_us

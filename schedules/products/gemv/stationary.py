@@ -24,7 +24,7 @@ def lane_pieces(problem: Problem, config: Stationary) -> int:
 
 def registers(problem: Problem, config: Stationary) -> int:
     activations = ceil_div(problem.m, ROWS_AT_ONCE) * problem.weights.piece // 2
-    weights = config.ahead * 2 * 5  # two lines' words and scales
+    weights = config.ahead * 2 * (4 + problem.weights.scales_per_group)  # of two lines
     return lane_pieces(problem, config) * (activations + weights) + GEMV.stationary_spare_registers
 
 

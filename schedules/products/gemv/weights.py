@@ -74,8 +74,9 @@ def _has_direct_activations(product: Product) -> bool:
 
 
 def _factor(product: Product, w: Expr) -> Factor | None:
-    formats, dtype = (one for one in FORMATS if one.streams), ex.dtype_of(product.x)
-    weights = next(filter(None, (one.match(w, product.depth, dtype) for one in formats)), None)
+    dtype = ex.dtype_of(product.x)
+    matches = filter(None, (one.match(w, product.depth, dtype) for one in FORMATS))
+    weights = next((one for one in matches if one.format.streams(dtype)), None)
     along = product.depth if product.weight_run()[0] == "nk" else product.columns
     if weights is None or not (weights.format.packed or dense_along(w, along)):
         return None

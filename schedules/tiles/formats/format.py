@@ -28,7 +28,6 @@ class Format(ABC):
     scales_per_group: ClassVar[int] = 1
     gemv_kernel: ClassVar[str] = ""  # those of `tir_kernels` with such weights; "" if there is none
     gemm_kernel: ClassVar[str] = ""
-    streams: ClassVar[bool] = True  # GEMV's lanes can multiply 16-byte pieces as they load them
 
     group: int = 0  # values along the sum that share their scales; 0 if there are no scales
 
@@ -73,6 +72,10 @@ class Format(ABC):
     def dequantised(self, dtype: str, levels: Expr, *scales: Expr) -> Expr:
         """GEMM: a pair of weights, from what `levels` and `scale_registers` gave."""
         raise NotImplementedError
+
+    def streams(self, dtype: str) -> bool:
+        """GEMV: whether lanes can multiply 16-byte pieces by such activations as they load them."""
+        return True
 
     @property
     def piece(self) -> int:
@@ -120,10 +123,11 @@ class Piece:
 
     words: list[Expr]
     scale: Expr
+    zero: Expr = None  # of formats that have one
 
     @staticmethod
     def zeros() -> "Piece":
-        return Piece(code.registers("weights", 4, fill=0), code.variable("scale", 0, "uint32"))
+        return Piece(code.registers("weights", 4, fill=0), *code.registers("scale", 2, fill=0))
 
 
 def bits_of(value: Expr) -> Expr:

@@ -17,11 +17,14 @@ from tirsched.tir_kernels._products.quantize import FP8, FP8_BLOCK
 class Fp8(Format):
     """A scale that is the same along the whole sum belongs to the epilogue, and not here."""
 
-    bits, streams = 8, False
+    bits = 8
     gemm_kernel = "gemm_fp8"
 
     def __str__(self) -> str:
         return f"fp8b{self.group}" if self.group else "fp8"
+
+    def streams(self, dtype: str) -> bool:
+        return False
 
     @classmethod
     def match(cls, value: Expr, depth: Axes, dtype: str) -> Factor | None:

@@ -1,16 +1,20 @@
 """FBGEMM's int4."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tvm import ir, tirx
 from tvm.tirx import Expr
 
+from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.axes import Axes
 from tirsched.schedules.core.runs import is_constant_over
+from tirsched.schedules.tiles import halves, memory
 from tirsched.schedules.tiles.formats.bytewise import byte_of
-from tirsched.schedules.tiles.formats.format import Factor
+from tirsched.schedules.tiles.formats.fields import with_the_fourth_after
+from tirsched.schedules.tiles.formats.format import Factor, Piece, bits_of
 from tirsched.schedules.tiles.formats.nibbles import NibbleFormat
 from tirsched.tir_kernels._options import HALF_DTYPES
 from tirsched.tir_kernels._products.quantize import FP8, FP8_BLOCK, INT4_GROUPS
@@ -20,8 +24,8 @@ from tirsched.tir_kernels._products.quantize import FP8, FP8_BLOCK, INT4_GROUPS
 class Int4(NibbleFormat):
     """A weight is `signed nibble * scale + zero`. A byte holds two, the lower nibble first."""
 
-    scales_per_group, streams = 2, False
-    gemm_kernel = "gemm_int4"
+    scales_per_group = 2
+    gemv_kernel = gemm_kernel = "gemm_int4"
 
     def __str__(self) -> str:
         return f"int4g{self.group}"
@@ -53,6 +57,25 @@ class Int4(NibbleFormat):
     @property
     def arguments(self) -> dict[str, Any]:
         return {"group": self.group, "scale_dtype": self.scale_dtype}
+
+    def streams(self, dtype: str) -> bool:
+        return self.scale_dtype == dtype in HALF_DTYPES
+
+    def load_pieces(self, pieces: list[Piece], at: Callable[[int, int], list[Expr]]) -> None:
+        (piece,), (words, scale, zero) = pieces, at(0, 0)
+        memory.load_global(piece.words, words, streaming=True)
+        code.assign(piece.scale, bits_of(scale))
+        code.assign(piece.zero, bits_of(zero))
+
+    def vector_pairs(self, dtype: str, piece: Piece, index: int) -> list[Expr]:
+        unsigned = code.kept(piece.words[index] ^ ex.u32(0x88888888))
+        terms = [halves.permute(term, term, 0x1010) for term in (piece.scale, piece.zero)]
+        return [
+            halves.fma(dtype, level, *terms) for level in halves.nibble_pairs(dtype, unsigned, 8)
+        ]
+
+    def paired(self, index: int) -> list[tuple[int, int]]:
+        return with_the_fourth_after(index)
 
 
 def _load_last(node: Expr) -> list[Expr]:
