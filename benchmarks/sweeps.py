@@ -17,11 +17,14 @@ from tirsched import torch_ops
 from tirsched._measure.timing import Replay, compare
 from tirsched.schedules.core.choice import no_logs
 
-SWEEPS = {"products": (products, "cublas"), "attention": (attentions, "cudnn")}
 COLD_BYTES, MOST_COPIES = 400e6, 100
 PEER_DIFFERENCE = 2**-6  # of two bfloat16 results, by their norm
 Shape = Product | Attention
 Call = Callable[..., Tensor]
+SWEEPS: dict[str, tuple[Callable[[int], Iterator[Shape]], str]] = {
+    "products": (products, "cublas"),
+    "attention": (attentions, "cudnn"),
+}
 
 
 def normal(*shape: int) -> Tensor:

@@ -13,6 +13,7 @@ from tirsched._tuning.remote import tracker_address
 from tirsched._tuning.runner import Machine, Outcome, Station, software
 from tirsched._tuning.server import serve
 from tirsched._tuning.session import tune_at
+from tirsched._tuning.specimen import Specimen
 from tirsched._tuning.tasks import parse_tunable
 from tirsched._tuning.worker import TaskFailed
 
@@ -27,7 +28,9 @@ class FakeGpu(Station):
         self.machine = Machine(gpu, 90, sms, str(target_for("h100")), "13.0", software())
         self.journal, self.stalls_at, self.workloads = journal, int(stalls_at), []
 
-    def measure(self, workload, path, timeout):
+    def measure(self, specimen, path, timeout):
+        specimen = Specimen.of(specimen)
+        workload = specimen.source if specimen.is_workload else specimen.problem
         if workload == TOO_LARGE:
             raise TaskFailed("out of memory")
         library = Path(path).read_bytes()
@@ -45,7 +48,9 @@ class FakeGpu(Station):
 
     def tune(self, logs, trials, *workloads):
         sources = [parse_tunable(given) for given in workloads or [WORKLOAD]]
-        return tune_at(self, sources, Path(logs), int(trials), 20)
+        return {
+            t.name: own for t, own in tune_at(self, sources, Path(logs), int(trials), 20).items()
+        }
 
 
 def trials_in(journal):

@@ -26,6 +26,7 @@ from tirsched._measure.subjects import subject_for
 from tirsched._workload import parse_workload
 from tirsched.schedules.core.calibration import CHIP
 from tirsched.schedules.products.gemv.problem import Diagonal, Lanes, Mma, Stationary
+from tirsched.schedules.products.rule import Products
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,8 @@ def test_plain_algorithm(text, symbolic):
         ("gemv_q4:n=64,k=512,m=3,group=128,dtype=bfloat16", Stationary(4, 2, 1, 0)),
     ],
 )
-def test_each_layout_on_ragged_edges(text, config, device):
+def test_each_layout_on_ragged_edges(text, config, device, monkeypatch):
+    monkeypatch.setattr(Products, "_keeps_gemm", lambda *_: False)  # as it would for so few columns
     check(device, text, H100, config)
 
 

@@ -97,7 +97,7 @@ DECLINED = {
         lambda x, w: nn.conv1d(x, w, groups=64), (1, 64, 4), (64, 1, 4)
     ),
     "softmax down columns": lambda: legalized(lambda x: nn.softmax(x, 0), (4, 63)),
-    "row sums": lambda: legalized(lambda x: relax.op.sum(x, 1), (4, 64)),
+    "sums of short rows": lambda: legalized(lambda x: relax.op.sum(x, 1), (4, 16)),
     "max of products": lambda: _reduction(lambda a, b, r: te.max(a * b, r)),
     "sum of sums": lambda: _reduction(lambda a, b, r: te.sum(a + b, r)),
     "integers": lambda: _reduction(_dot, "int32"),

@@ -42,17 +42,17 @@ def test_each_record_is_legal_for_a_row_or_a_model(name, monkeypatch):
     for config in models.CONFIGS.values():
         monkeypatch.setattr(config, "num_hidden_layers", 1)
     target, funcs = target_for(name), [parse_workload(text).func() for text in rows_for(name)]
-    monkeypatch.setattr(
-        "tirsched._graph.gates.fuse_gates", lambda graph: None
-    )  # records are of the parts
     funcs += [f for one in models.TUNED for f in kernels_of(models.module_of(one), target).values()]
     rules = rules_with(lookup_in(None))
     cases = [choice.branch.case for func in funcs for choice in choose(rules, func, target)]
     # A tree's attention has the plain one's key, and takes the nearest tile that fits it.
-    keys = [encode(case.problem) for case in cases]
+    own = [(encode(case.problem), case) for case in cases]
+    parts = {encode(problem) for case in cases for problem in case.similar_problems()}
     for record in read_records(SHIPPED / name):
-        own = (case for key, case in zip(keys, cases, strict=True) if key == record.problem)
-        assert any(case.decode(record.config) for case in own), record
+        users = [case for key, case in own if key == record.problem]
+        assert any(case.decode(record.config) for case in users) or (
+            not users and record.problem in parts
+        ), record
 
 
 @pytest.mark.filterwarnings("error:.*skipped")

@@ -24,6 +24,7 @@ from tirsched._targets import present_arch, present_gpu, target_for
 from tirsched._toolchain import compile_source
 from tirsched._tuning.builder import Builder
 from tirsched._tuning.runner import LocalGpu, Runner, this_machine
+from tirsched._tuning.tasks import parse_tunable, tasks_of
 from tirsched._tuning.worker import TaskFailed, Worker
 from tirsched.schedules._space import with_choices
 from tirsched.schedules.core.log_format import encode
@@ -222,8 +223,9 @@ def test_the_runner_refuses_a_wrong_kernel_and_survives_a_fault(tmp_path):
     inputs = [
         library(name, source[:start] + body + source[start:]) for name, body in bodies.items()
     ]
+    (task,) = tasks_of(parse_tunable("gemv:n=512,k=512"), target)
     with closing(LocalGpu(this_machine("the test"))) as station:
         idle, fault, right = (
-            f.result() for f in Runner(station, "gemv:n=512,k=512", 60).run(inputs)
+            f.result() for f in Runner(station, task.specimen.text, 60).run(inputs)
         )
     assert "wrong result" in idle.error_msg and fault.error_msg and right.run_secs[0] > 0

@@ -1,15 +1,20 @@
-"""A saved Relax module's functions are tuned on stand-ins, and the pipeline then uses the logs."""
+"""A saved Relax module's functions are tuned, and the pipeline then uses the logs."""
 
 import pytest
 import tvm
-from fake_gpu import FakeGpu
+from fake_gpu import WORKLOAD, FakeGpu
 from support import H100, both_targets, relax_module
 from tvm import relax
 
 import tirsched
 from tirsched import tir_kernels
 from tirsched._cli import main
+from tirsched._logs.reader import lookup_in, read_records
+from tirsched._measure.checker import WrongResult
+from tirsched._measure.function import Agreement, Function
+from tirsched._tuning.budget import allotted
 from tirsched._tuning.tasks import parse_tunable, tasks_of
+from tirsched._workload import parse_workload
 
 
 def layer(x, w, b):
@@ -24,7 +29,10 @@ def test_a_saved_module_is_tuned_and_its_report_names_the_log(tmp_path, capsys):
     saved, logs, gpu = tmp_path / "a model.json", tmp_path / "logs", FakeGpu()
     saved.write_text(tvm.ir.save_json(model(1)).replace("\n", "\r\n"), "utf-8-sig")
     (name,) = gpu.tune(logs, 2, saved)
-    assert name.endswith(" as gemv:n=96,k=64") and gpu.workloads == ["gemv:n=96,k=64"] * 2
+    problem = "gemv:dtype=float16,k=64,m=1,n=96"
+    assert name.endswith(f" as {problem}") and gpu.workloads == [problem] * 2
+    header, row = capsys.readouterr().err.splitlines()[-2:]
+    assert "before, us" in header and row.split()[0] == "1" and row.endswith(name)
     assert main(["show", str(saved), "--logs", str(logs)]) == 0
     report = capsys.readouterr().out
     assert f"from {logs}" in report and "softmax: tirsched RowWise" in report
@@ -32,7 +40,7 @@ def test_a_saved_module_is_tuned_and_its_report_names_the_log(tmp_path, capsys):
 
 def test_a_symbolic_function_is_tuned_at_the_sizes_that_it_branches_on():
     tasks = tasks_of(parse_tunable(model(tvm.tirx.Var("tokens", "int64"))), H100)
-    rows = [task.workload.arguments["m"] for task in tasks]
+    rows = [task.specimen.func().params[-1].shape[0].value for task in tasks]
     assert rows == [1, 4, 8, 64, 128, 256, 512, 1024, 4096]
 
 
@@ -53,8 +61,65 @@ def test_a_symbolic_function_is_tuned_at_the_sizes_that_it_branches_on():
 @pytest.mark.filterwarnings("error:.*keeps its default")
 def test_each_family_has_a_stand_in_that_can_measure_its_default(func, target):
     for task in tasks_of(parse_tunable(tvm.IRModule({"f": func})), target):
-        task.workload.require_sizes()
-        assert task.case.decode(task.candidates()[0]) == task.case.candidates()[0]
+        if task.specimen.is_workload:
+            parse_workload(task.specimen.source).require_sizes()
+        else:
+            assert all(int(size) for one in task.specimen.func().params for size in one.shape)
+        assert task.case.decode(task.shortlist()[0]) == task.case.candidates()[0]
+
+
+def gated(x, gate, up, down):
+    hidden = relax.op.nn.silu(relax.op.linear(x, gate)) * relax.op.linear(x, up)
+    return x + relax.op.linear(hidden, down)
+
+
+def feed_forward(rows):
+    shapes = (rows, 64), (128, 64), (128, 64), (64, 128)
+    return relax_module(gated, *((shape, "float16") for shape in shapes))
+
+
+def test_a_function_is_measured_with_its_epilogue_and_recorded_apart_from_the_plain_product():
+    tasks = tasks_of(parse_tunable(feed_forward(100)), H100)
+    found = {task.key[0]: len(task.specimen.func().params) for task in tasks}
+    assert found == {
+        "gemm:dtype=float16,fusion=gated+heavy,k=64,m=128,n=256": 4,
+        "gemm:dtype=float16,k=128,m=128,n=64": 4,
+    }
+
+
+def test_trials_go_where_the_time_is():
+    slow, quick = tasks = tasks_of(parse_tunable(feed_forward(100)), H100)
+    assert allotted(tasks, {slow: 8e-6, quick: 2e-6}, 32) == {slow: 32, quick: 8}
+    assert allotted(tasks, {slow: 8e-6, quick: 1e-9}, 32) == {slow: 32, quick: 4}
+    quick.calls["main", 0] = 8
+    assert allotted(tasks, {slow: 8e-6, quick: 2e-6}, 32) == {slow: 16, quick: 32}
+
+
+def test_the_shipped_choice_is_the_first_trial():
+    text, shipped = "gemm:m=4096,n=2112,k=7168,dtype=bfloat16", lookup_in(None)
+    (task,) = tasks_of(parse_tunable(text), H100, shipped)
+    assert task.shortlist()[0] == shipped(*task.key)[0].config
+
+
+def test_the_second_half_of_the_trials_is_around_the_best(tmp_path):
+    (task,) = tasks_of(parse_tunable(WORKLOAD), H100)
+    FakeGpu().tune(tmp_path, 6)
+    records = read_records(tmp_path)
+    first, later = ({record.config for record in part} for part in (records[:4], records[4:]))
+    best = min(records[:4], key=lambda record: record.seconds).config
+    assert first == {*task.shortlist()[:4]}
+    assert later == {*[config for config in task.around(best) if config not in first][:2]}
+    assert task.around(best)[0] == best
+
+
+def test_a_function_must_agree_with_its_untuned_kernel():
+    func = tir_kernels.gemv_q4(n=8, k=64)
+    right = tvm.compile(func, "llvm")["main"]
+    checker = Agreement(Function(func.params, 1, right, "cpu"))
+    assert checker.check(right) == 0 and checker.plain[0].std() > 0
+    for wrong in (lambda *_: None, lambda *given: (right(*given), given[-1].mul_(1.01))):
+        with pytest.raises(WrongResult):
+            checker.check(wrong)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +140,8 @@ def test_a_file_with_nothing_to_tune_is_refused(tmp_path, text, message):
 
 
 @pytest.mark.gpu
-def test_a_module_is_tuned_on_the_gpu(tmp_path):
-    (microseconds,) = tirsched.tune(model(100), tmp_path, trials=2).values()
-    assert 0 < microseconds < 100
+@pytest.mark.parametrize("rows", [1, 100])
+def test_a_module_is_tuned_on_the_gpu(tmp_path, rows):
+    times = tirsched.tune(feed_forward(rows), tmp_path, trials=2)
+    assert len(times) == 2 and all(0 < microseconds < 100 for microseconds in times.values())
+    assert all(record.seconds < 1 for record in read_records(tmp_path))

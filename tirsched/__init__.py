@@ -5,11 +5,13 @@ from tirsched._replay.step import StepGraph
 from tirsched._report import report
 from tirsched._toolchain import use_pip_cuda
 from tirsched._torch import from_torch, swap_scans
+from tirsched._tuning.calibrate import calibrate
 from tirsched._tuning.session import tune
 
 __all__ = [
     "StepGraph",
     "apply_rules",
+    "calibrate",
     "from_torch",
     "pipeline",
     "report",

@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import tvm
 
@@ -57,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     show = commands.add_parser("show", help="explain a workload's schedule, or print a stage of it")
     build = commands.add_parser("compile", help="build a shared library; needs no GPU")
     tune = commands.add_parser("tune", help="measure candidates into a log folder")
+    fit = commands.add_parser("calibrate", help="fit the defaults to this GPU, in a log folder")
     lend = commands.add_parser("serve", help="lend this GPU to tuners, through an RPC tracker")
     bench = commands.add_parser("bench", help="check workloads, and time them beside their peers")
     for command, run in (
@@ -64,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
         (show, _show),
         (build, _compile),
         (tune, _tune),
+        (fit, _calibrate),
         (lend, _serve),
         (bench, _bench),
     ):
@@ -76,7 +79,8 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "workloads", metavar="WORKLOAD", nargs="+", help=f"{text}; it may end in @a100"
         )
-    for command, text in ((tune, "measure on its servers"), (lend, "register with it")):
+    for command in (tune, fit, lend):
+        text = "register with it" if command is lend else "measure on its servers"
         command.add_argument(
             "--tracker", metavar="HOST:PORT", required=command is lend, help=f"TVM RPC: {text}"
         )
@@ -91,11 +95,16 @@ def _parser() -> argparse.ArgumentParser:
         "--stage", choices=("tir", "trace", "scheduled", "cuda"), help="also print this"
     )
     build.add_argument("-o", "--output", metavar="FILE", type=Path, required=True)
-    tune.add_argument("--logs", metavar="DIR", required=True, help="created if it is missing")
-    tune.add_argument("--trials", type=int, default=32, help="for each workload (default: 32)")
-    tune.add_argument(
-        "--timeout", type=float, default=20, help="seconds a trial may run (default: 20)"
-    )
+    for command, trials in ((tune, 32), (fit, 10)):
+        command.add_argument(
+            "--logs", metavar="DIR", required=True, help="created if it is missing"
+        )
+        command.add_argument(
+            "--trials", type=int, default=trials, help=f"for each workload (default: {trials})"
+        )
+        command.add_argument(
+            "--timeout", type=float, default=20, help="seconds a trial may run (default: 20)"
+        )
     bench.add_argument("--json", metavar="FILE", type=Path, help="update this file row by row")
     bench.add_argument("--untuned", action="store_true", help="ignore all logs")
     bench.add_argument("--symbolic", action="store_true", help="build with symbolic lengths")
@@ -170,9 +179,20 @@ def _compile(arguments: argparse.Namespace) -> None:
         print(f"warning: {compiled.fault}", file=sys.stderr)
 
 
+def _tuning_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("trials", "timeout", "tracker", "key")}
+
+
+def _calibrate(arguments: argparse.Namespace) -> None:
+    before, after, constants = tirsched.calibrate(arguments.logs, **_tuning_options(arguments))
+    print(
+        f"the model's first choice is {before:.1%} slower than the best, and {after:.1%} if fitted"
+    )
+    print(f"{len(constants)} constants are written" if constants else "the constants stay")
+
+
 def _tune(arguments: argparse.Namespace) -> None:
-    options = {name: getattr(arguments, name) for name in ("trials", "timeout", "tracker", "key")}
-    best = tirsched.tune(arguments.workloads, arguments.logs, **options)
+    best = tirsched.tune(arguments.workloads, arguments.logs, **_tuning_options(arguments))
     for workload, microseconds in best.items():
         print(f"{workload}  {microseconds:.2f} us")
 

@@ -10,7 +10,7 @@ from tvm.target import Target
 
 from tirsched.schedules._families import rules_with
 from tirsched.schedules.core import expr as ex
-from tirsched.schedules.core.choice import Choice, Lookup, without_spare_kernels
+from tirsched.schedules.core.choice import Choice, Lookup, kernels_for
 from tirsched.schedules.core.log_format import encode
 from tirsched.schedules.core.rule import choose, realise
 
@@ -62,13 +62,13 @@ class Plan:
         return "\n".join(lines)
 
 
-def plan(func: tirx.PrimFunc, target: Target, lookup: Lookup) -> Plan:
+def plan(func: tirx.PrimFunc, target: Target, lookup: Lookup, built_on_use: bool = False) -> Plan:
     reasons: list[str] = []
     choices = choose(rules_with(lookup), func, target, reasons)
     if not choices:
         why = "; ".join(dict.fromkeys(filter(None, reasons)))
         raise ValueError(f"no rule has a kernel for this workload on {target.attrs['arch']}: {why}")
-    return Plan(func, target, without_spare_kernels(choices))
+    return Plan(func, target, kernels_for(choices, built_on_use))
 
 
 def cuda_source(executable: tvm.runtime.Executable) -> str:

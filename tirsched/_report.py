@@ -16,7 +16,7 @@ from tirsched.schedules.attention.rule import Flash
 from tirsched.schedules.contraction.rule import Contraction
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.accuracy import kernels_in
-from tirsched.schedules.core.choice import without_spare_kernels
+from tirsched.schedules.core.choice import kernels_for
 from tirsched.schedules.core.declined import Declined
 from tirsched.schedules.core.log_format import encode
 from tirsched.schedules.core.rule import TemplateRule, choose
@@ -49,7 +49,7 @@ def report(
         raise ValueError(f"target must be cuda, got {resolved.kind.name}")
     times = {} if inputs is None else call_times(mod, resolved, logs, tf32, inputs)
     fused = into_kernels(resolved)(mod)
-    calls, kernels = calls_in(fused), _kernels_in(fused)
+    calls, kernels = calls_in(fused), kernels_in_module(fused)
     order = dict.fromkeys([*(name for names in calls.values() for name in names), *kernels])
     fates = {name: fate(kernels[name], resolved, rules) for name in order}
     lines = []
@@ -74,10 +74,10 @@ def _launches(
 
 
 def kernels_of(mod: tvm.IRModule, target: Target) -> dict[str, tirx.PrimFunc]:
-    return _kernels_in(into_kernels(target)(mod))
+    return kernels_in_module(into_kernels(target)(mod))
 
 
-def _kernels_in(fused: tvm.IRModule) -> dict[str, tirx.PrimFunc]:
+def kernels_in_module(fused: tvm.IRModule) -> dict[str, tirx.PrimFunc]:
     functions = fused.functions.items()
     return dict(sorted((g.name_hint, f) for g, f in functions if isinstance(f, tirx.PrimFunc)))
 
@@ -111,7 +111,7 @@ def fate(func: tirx.PrimFunc, target: Target, rules: list[TemplateRule | Contrac
                 return Fate("tirsched Contraction", [], len(kernels_in(sch.mod["main"])))
             except Declined as reason:
                 own.append(str(reason))
-        elif choices := without_spare_kernels(choose([rule], func, target, own)):
+        elif choices := kernels_for(choose([rule], func, target, own)):
             sources = [f"{encode(c.branch.case.problem)} from {c.source}" for c in choices]
             usual = next((c for c in choices if _holds_when_large(c.branch.condition)), choices[-1])
             case = usual.branch.case

@@ -18,6 +18,7 @@ from tirsched.schedules.attention.launches import Launches
 from tirsched.schedules.attention.problem import Config, ExtraRegisters, Mma, Problem, Sizes, Wgmma
 from tirsched.schedules.attention.results import scattered_columns
 from tirsched.schedules.attention.rotation import rotated
+from tirsched.schedules.attention.timing import estimate_us
 from tirsched.schedules.core import blocks, code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.case import Case, StandIn
@@ -197,6 +198,9 @@ class AttentionCase(Case[Config]):
             replace(one, spread=0, cluster=1) for one in case.candidates() if isinstance(one, Mma)
         )
         case._launches(next(whole)).emit()
+
+    def estimate_us(self, config: Config, gpu: Gpu) -> float:
+        return estimate_us(self.problem, self.sizes, config, gpu)
 
     def stand_in(self) -> StandIn:
         """At the sizes that the candidates were ranked for, with options for its expressions."""

@@ -12,12 +12,11 @@ from tirsched.schedules.core.case import Branch
 from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.core.labels import verified_label
 from tirsched.schedules.core.rule import TemplateRule
-from tirsched.tir_kernels._attention.cache import CacheAttention
 from tirsched.tir_kernels._attention.keys import LatentPages
 from tirsched.tir_kernels._attention.merge import MERGE_STATES
 from tirsched.tir_kernels._attention.workspace import FEW_QUERIES
 
-# The cache's decoding has a second kernel, for few sequences and keys. It is made for these:
+# Decoding over a symbolic length has a second kernel for few sequences and keys, made for these:
 _FEW_TILES, _SHORT_CONTEXT = 16, 2048
 
 
@@ -56,10 +55,11 @@ class Flash(TemplateRule):
                 aligned, matrix.source.shape[-1] % 8 < 1, matrix.source.shape[-1] > 0
             )
         branches, latent = [], isinstance(meaning.keys, LatentPages)
-        if gpu.hopper and isinstance(meaning, CacheAttention) and not meaning.packed:
-            batch_bound = max(_FEW_TILES // meaning.keys.heads, 1)
-            few = [tokens > 0, meaning.batch <= batch_bound, capacity <= cluster.MOST_KEYS]
-            case = AttentionCase(description, batch_bound, 1, _SHORT_CONTEXT, False, gpu)
+        decodes = arguments["q_len"] == 1 and not (latent or meaning.packed or meaning.split)
+        most = max(_FEW_TILES // meaning.keys.heads, 1)
+        if gpu.hopper and decodes and kv_len is None and (batch or 1) <= most:
+            few = [tokens > 0, meaning.batch <= most, capacity <= cluster.MOST_KEYS]
+            case = AttentionCase(description, batch or most, 1, _SHORT_CONTEXT, False, gpu)
             branches.append(Branch(ex.simplify(ex.all_of(few)), case))
         for bound, q_len in lengths:
             if ex.static(ex.simplify(aligned)):

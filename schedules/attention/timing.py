@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tirsched.schedules.attention.problem import Config, Mma, Problem, Sizes, Wgmma
 from tirsched.schedules.attention.resources import occupancy, splits
-from tirsched.schedules.core.calibration import ATTENTION, CHIP, overlapped
+from tirsched.schedules.core.calibration import ATTENTION, overlapped
 from tirsched.schedules.core.hardware import WARP, Gpu
 from tirsched.schedules.core.occupancy import Occupancy
 from tirsched.schedules.tiles import wgmma
@@ -13,16 +13,17 @@ from tirsched.tir_kernels._integers import ceil_div
 
 
 def estimate_us(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> float:
+    chip, fit = gpu.fit.chip, gpu.fit.attention
     use, parts = occupancy(problem, sizes, config, gpu), splits(problem, sizes, config, gpu)
-    merge = (ATTENTION.merge_us + ATTENTION.merge_part_us * parts) * (parts > 1)
+    merge = (fit.merge_us + fit.merge_part_us * parts) * (parts > 1)
     if isinstance(config, Mma) and config.cluster > 1:
-        merge = ATTENTION.cluster_merge_us + ATTENTION.eight_warps_us * (config.warp_keys > 4)
+        merge = fit.cluster_merge_us + fit.eight_warps_us * (config.warp_keys > 4)
         parts = config.cluster
     scores = config.rows * config.keys
     step = _Step(
         repeats=_steps(problem, sizes, config) / parts,
-        core_cycles=2 * scores * (problem.width + problem.v_width) / gpu.flops_per_cycle,
-        exp_cycles=scores * (1 + problem.softcap) / CHIP.exps_per_cycle,  # a tanh costs one too
+        core_cycles=gpu.tensor_cycles(2 * scores * (problem.width + problem.v_width)),
+        exp_cycles=scores * (1 + problem.softcap) / chip.exps_per_cycle,  # a tanh costs one too
     )
     if isinstance(config, Wgmma):
         return _hopper_us(problem, config, use, step)
@@ -58,41 +59,43 @@ def _steps(problem: Problem, sizes: Sizes, config: Config) -> float:
 
 
 def _hopper_us(problem: Problem, config: Wgmma, use: Occupancy, step: _Step) -> float:
+    chip, fit = use.gpu.fit.chip, use.gpu.fit.attention
     queries = wgmma.ROWS * (1 - config.q_in_registers)
     items = (config.keys + queries) * problem.width + config.keys * problem.v_width
-    read = config.warpgroups * items * 2 / CHIP.shared_bytes_per_cycle
-    own = (step.core_cycles / 2 + ATTENTION.softmax_per_exp * step.exp_cycles) / config.warpgroups
-    limits = step.core_cycles, step.exp_cycles, read, own + ATTENTION.own_step_cycles
-    cycles = overlapped(*limits, power=ATTENTION.overlap) * ATTENTION.step_scale
-    between = ATTENTION.tile_cycles + ATTENTION.one_store_slot_cycles * (config.store_slots < 2)
-    between += ATTENTION.one_q_stage_cycles * (config.q_stages + config.q_in_registers < 2)
-    tiles = max(use.tiles / use.gpu.sms + ATTENTION.uneven_tiles, 1)
-    return _microseconds(tiles * (step.repeats * cycles + between)) + ATTENTION.launch_us
+    read = config.warpgroups * items * 2 / chip.shared_bytes_per_cycle
+    own = (step.core_cycles / 2 + fit.softmax_per_exp * step.exp_cycles) / config.warpgroups
+    limits = step.core_cycles, step.exp_cycles, read, own + fit.own_step_cycles
+    cycles = overlapped(*limits, power=fit.overlap) * fit.step_scale
+    between = fit.tile_cycles + fit.one_store_slot_cycles * (config.store_slots < 2)
+    between += fit.one_q_stage_cycles * (config.q_stages + config.q_in_registers < 2)
+    tiles = max(use.tiles / use.gpu.sms + fit.uneven_tiles, 1)
+    return _microseconds(use.gpu, tiles * (step.repeats * cycles + between)) + fit.launch_us
 
 
 def _ampere_us(problem: Problem, config: Mma, use: Occupancy, step: _Step, moved: float) -> float:
     gpu, keys, row_bytes = use.gpu, config.keys, problem.width + problem.v_width
+    chip, fit = gpu.fit.chip, gpu.fit.attention
     in_turn = ceil_div(use.tiles, gpu.sms)
     at_once = min(use.ctas_per_sm, in_turn)
     read = (2 * keys * config.warp_rows + config.rows * config.warp_keys + 2 * keys) * row_bytes
-    math_cycles = step.core_cycles * (ATTENTION.mma_slowdown if gpu.hopper else 1)
-    math_cycles += ATTENTION.exposed_exps * step.exp_cycles / at_once
-    busy = overlapped(math_cycles, read / CHIP.shared_bytes_per_cycle, power=ATTENTION.overlap)
+    math_cycles = step.core_cycles * (fit.mma_slowdown if gpu.hopper else 1)
+    math_cycles += fit.exposed_exps * step.exp_cycles / at_once
+    busy = overlapped(math_cycles, read / chip.shared_bytes_per_cycle, power=fit.overlap)
     busy *= 1 + 1 / (config.threads // WARP * at_once)  # few warps leave gaps in the issue
-    busy += ATTENTION.barrier_cycles / at_once
-    compute = _microseconds(in_turn * (step.repeats * busy + ATTENTION.cta_cycles / at_once))
-    in_flight = min(use.tiles, use.slots) * (config.slots - ATTENTION.busy_slots) * keys * row_bytes
+    busy += fit.barrier_cycles / at_once
+    compute = _microseconds(gpu, in_turn * (step.repeats * busy + fit.cta_cycles / at_once))
+    in_flight = min(use.tiles, use.slots) * (config.slots - fit.busy_slots) * keys * row_bytes
     in_flight *= problem.item_bytes / 2
-    latency = moved / in_flight * ATTENTION.load_us
-    memory = overlapped(moved / gpu.bytes_per_us, latency, power=ATTENTION.overlap)
+    latency = moved / in_flight * fit.load_us
+    memory = overlapped(gpu.memory_us(moved), latency, power=fit.overlap)
     # A CTA's start and end are idle time, and so is the draining of what is in flight.
-    ends = ATTENTION.wave_us * use.waves / at_once + ATTENTION.drain * in_flight / gpu.bytes_per_us
+    ends = fit.wave_us * use.waves / at_once + fit.drain * gpu.memory_us(in_flight)
     missed = abs(config.prefetch * at_once - ATTENTION.prefetched_keys) / ATTENTION.prefetched_keys
     if config.cluster > 1:  # so few keys are all fetched
         missed = not config.prefetch
-    ends += ATTENTION.prefetch_us * (missed - 1)
-    return overlapped(compute, memory, power=ATTENTION.overlap) + ends
+    ends += fit.prefetch_us * (missed - 1)
+    return overlapped(compute, memory, power=fit.overlap) + ends
 
 
-def _microseconds(cycles: float) -> float:
-    return cycles / (CHIP.cycles_per_us * ATTENTION.clock_share)
+def _microseconds(gpu: Gpu, cycles: float) -> float:
+    return cycles / (gpu.fit.chip.cycles_per_us * gpu.fit.attention.clock_share)

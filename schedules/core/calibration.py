@@ -4,11 +4,14 @@ Those of `Stationary`, of norms in a GEMV, of clusters in attention and of a mix
 from an H200, which has the same SMs.
 
 The models rank candidates; their estimates are no predictions of absolute time. A rate "per cycle"
-is that of one SM.
+is that of one SM. The models of GEMV, GEMM and attention read theirs through `Gpu.fit`, so that a
+log folder's calibration can replace them.
 """
 
-from dataclasses import dataclass
-from typing import ClassVar
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
 
 
 def overlapped(*limits: float, power: int) -> float:
@@ -19,6 +22,8 @@ def overlapped(*limits: float, power: int) -> float:
 @dataclass(frozen=True)
 class Chip:
     cycles_per_us: float = 1700  # the clock under load
+    memory_share: float = 1  # of the bandwidth that `hardware` gives the architecture
+    tensor_share: float = 1  # of the tensor cores' rate, likewise
     shared_bytes_per_cycle: int = 128
     l2_bytes_per_cycle: int = 48  # while all SMs are reading
     exps_per_cycle: int = 16
@@ -255,3 +260,39 @@ class Mixture:
 
 
 MIXTURE = Mixture()
+
+CALIBRATION = "calibration"  # a lookup has it under this name, as if it were a problem
+
+
+class Fit(NamedTuple):
+    """The constants that can be calibrated. Each is named as in `gemm.load_cycles`."""
+
+    chip: Chip = CHIP
+    gemv: Gemv = GEMV
+    gemm: Gemm = GEMM
+    attention: Attention = ATTENTION
+
+    def numbers(self) -> dict[str, float]:
+        return {
+            f"{group}.{name}": value
+            for group, constants in self._asdict().items()
+            for name, value in vars(constants).items()
+            if isinstance(value, int | float)
+        }
+
+
+def calibration_text(numbers: Mapping[str, float]) -> str:
+    """A text hashes quickly, and each cached estimate has it in its key."""
+    return ",".join(f"{name}={value:.4g}" for name, value in sorted(numbers.items()))
+
+
+@functools.lru_cache(64)
+def fit_of(calibration: str) -> Fit:
+    """Names that this release lacks are passed over."""
+    fit = Fit()
+    known = fit.numbers()
+    for name, _, value in (pair.partition("=") for pair in calibration.split(",")):
+        if name in known:
+            group, field = name.split(".")
+            fit = fit._replace(**{group: replace(getattr(fit, group), **{field: float(value)})})
+    return fit

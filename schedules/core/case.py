@@ -61,8 +61,21 @@ class Case(ABC, Generic[ConfigT]):
         """
         return 0, math.inf
 
+    @staticmethod
+    def dealt(branches: "list[Branch]", most: int | None) -> "list[tuple[Branch, Any]]":
+        """Better kernels than the defaults of these successive branches, for the same calls."""
+        return []
+
+    def estimate_us(self, config: ConfigT, gpu: Gpu) -> float:
+        """By the time model, if its constants are among those of `gpu.fit`."""
+        raise NotImplementedError
+
+    def typical_sizes(self) -> list[tuple[tirx.Expr, int]]:
+        """Its extents, and values to measure them at; empty if random inputs make no sense."""
+        return []
+
     def stand_in(self) -> StandIn | None:
-        """What the tuner measures in this case's place; `None` if there is nothing to tune.
+        """What the tuner measures without `typical_sizes`; `None` if there is nothing to tune.
 
         Arguments that the kernel lacks are dropped, and lengths that are `None` get typical values.
         """
@@ -79,10 +92,10 @@ class Case(ABC, Generic[ConfigT]):
             return config
         if not text.startswith(log_format.NEAR):
             return None
-        return min(self.candidates(), key=lambda other: _distance(config, other), default=None)
+        return min(self.candidates(), key=lambda other: distance(config, other), default=None)
 
 
-def _distance(config: Any, other: Any) -> float:
+def distance(config: Any, other: Any) -> float:
     if type(config) is not type(other):
         return math.inf
     pairs = zip(vars(config).values(), vars(other).values(), strict=True)

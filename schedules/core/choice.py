@@ -1,13 +1,16 @@
 """A case's configuration: a stored one if any applies, or else the default."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from tirsched.schedules.core.case import Branch
+from tirsched.schedules.core.calibration import CALIBRATION
+from tirsched.schedules.core.case import Branch, Case
 from tirsched.schedules.core.declined import Declined, require
 from tirsched.schedules.core.expr import static
+from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.core.log_format import NEAR, encode
 
 _LEAST_SAVING, _LEAST_SAVED_US = 0.05, 1  # for a kernel to be worth its build time
@@ -28,6 +31,11 @@ def no_logs(problem: str, arch: int) -> Sequence[Stored]:
 
 def pinned(choices: Mapping[str, str]) -> Lookup:
     return lambda problem, _: [Stored(choices[problem], "trace")] if problem in choices else []
+
+
+def calibrated(gpu: Gpu, lookup: Lookup) -> Gpu:
+    found = lookup(CALIBRATION, gpu.arch)
+    return replace(gpu, calibration=found[0].config) if found else gpu
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,23 @@ def default_choice(branch: Branch) -> Choice:
     return Choice(branch, candidates[0], "default")
 
 
-def without_spare_kernels(choices: Sequence[Choice]) -> list[Choice]:
+def kernels_for(choices: Sequence[Choice], built_on_use: bool = False) -> list[Choice]:
+    """Those that a function gets. If each is `built_on_use`, more of them cost nothing."""
+    kept, kernels = _without_spare_kernels(choices), list[Choice]()
+    for (kind, is_default), group in itertools.groupby(choices, _kind):
+        alike = list(group)
+        own = [choice for choice in alike if any(choice is other for other in kept)]
+        most = None if built_on_use else len(own)
+        dealt = kind.dealt([c.branch for c in alike], most) if is_default and own else []
+        kernels += [Choice(branch, config, "default") for branch, config in dealt] or own
+    return kernels
+
+
+def _kind(choice: Choice) -> tuple[type[Case[Any]], bool]:
+    return type(choice.branch.case), choice.source == "default"
+
+
+def _without_spare_kernels(choices: Sequence[Choice]) -> list[Choice]:
     """Each kernel takes time to build, so a default gives way to a next one that is as quick."""
     kept = list(choices[-1:])
     for choice in reversed(choices[:-1]):

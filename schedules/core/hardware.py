@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tirsched.schedules.core.calibration import Fit, fit_of
 from tirsched.tir_kernels._integers import ceil_div, round_up
 
 WARP = 32
@@ -25,6 +26,18 @@ class Gpu:
     max_ctas_per_sm: int
     bytes_per_us: float
     flops_per_cycle: int  # of one SM's tensor cores, on dense 16-bit operands
+    calibration: str = ""  # it ranks kernels, and changes none
+
+    @property
+    def fit(self) -> Fit:
+        return fit_of(self.calibration)
+
+    def memory_us(self, count: float) -> float:
+        """The least time to move so many bytes."""
+        return count / (self.bytes_per_us * self.fit.chip.memory_share)
+
+    def tensor_cycles(self, flops: float) -> float:
+        return flops / (self.flops_per_cycle * self.fit.chip.tensor_share)
 
     @property
     def hopper(self) -> bool:

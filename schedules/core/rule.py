@@ -16,10 +16,11 @@ from tirsched.schedules.core.checks import argument_checks
 from tirsched.schedules.core.choice import (
     Choice,
     Lookup,
+    calibrated,
     default_choice,
+    kernels_for,
     no_logs,
     stored_choice,
-    without_spare_kernels,
 )
 from tirsched.schedules.core.declined import Declined, Unsupported
 from tirsched.schedules.core.driver import with_host_code
@@ -55,7 +56,7 @@ class TemplateRule(dlight.ScheduleRule):
 
     def apply(self, func: tirx.PrimFunc, target: Target, tunable: bool) -> s_tir.Schedule | None:
         reasons: list[str] = []
-        choices = without_spare_kernels(choose([self], func, target, reasons))
+        choices = kernels_for(choose([self], func, target, reasons))
         if not choices and target.kind.name == "cuda" and label_of(func) in self.only_rule_for:
             raise Unsupported(f"{label_of(func)} gets no GPU kernel: {'; '.join(reasons)}")
         with sparing_the_model(self, func):
@@ -104,7 +105,7 @@ def choose(
     for rule in rules:
         with sparing_the_model(rule, func):
             try:
-                branches = rule._match(func, gpu)
+                branches = rule._match(func, calibrated(gpu, rule._lookup))
                 return [stored_choice(b, rule._lookup) or default_choice(b) for b in branches]
             except Declined as reason:
                 reasons.append(str(reason))
@@ -115,8 +116,9 @@ def stored_choices(rules: Sequence[TemplateRule], func: tirx.PrimFunc, gpu: Gpu)
     """What logs decide of each of `func`'s kernels; empty if no rule matches. It ranks nothing."""
     for rule in rules:
         with sparing_the_model(rule, func), suppress(Declined):
+            gpu = calibrated(gpu, rule._lookup)
             found = (stored_choice(branch, rule._lookup) for branch in rule._match(func, gpu))
-            return [choice and (encode(choice.config), choice.source) for choice in found]
+            return [(encode(c.config), c.source) if c else gpu.calibration for c in found]
     return []
 
 

@@ -78,6 +78,8 @@ def candidates(problem: Problem, gpu: Gpu) -> list[Config]:
     depths = (128, 256, 64) if problem.weights.packed else (64,)
     forms = [(0, 1), *[(1, 1), (1, 2)] * gpu.hopper]
     for tokens, warpgroups, depth, form in itertools.product(_TOKENS, (2, 1), depths, forms):
+        if not form[0] and depth > 128:  # too few such CTAs fit in an SM
+            continue
         if form[1] > 1 and tokens < 128:  # a wider tile shares the weights more cheaply
             continue
         narrower = 2 * (tokens > 96 and not problem.weights.packed)

@@ -1,5 +1,6 @@
 """The rule for matrix products. It gives a few rows to GEMV, and more to GEMM."""
 
+import itertools
 from collections.abc import Sequence
 from typing import cast
 
@@ -10,14 +11,18 @@ from tirsched.schedules.analysis.product.grouped import match_grouped
 from tirsched.schedules.analysis.product.match import match_product
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.case import Branch
-from tirsched.schedules.core.choice import stored_choice
+from tirsched.schedules.core.choice import Lookup, stored_choice
 from tirsched.schedules.core.declined import Declined, Unsupported, require
 from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.core.labels import is_made_by
 from tirsched.schedules.core.rule import TemplateRule
 from tirsched.schedules.products.gemm.case import GemmCase
 from tirsched.schedules.products.gemm.description import Gemm
-from tirsched.schedules.products.gemm.unpacking import UnpackingCase, is_worth_unpacking
+from tirsched.schedules.products.gemm.unpacking import (
+    MOST_STREAMED,
+    UnpackingCase,
+    is_worth_unpacking,
+)
 from tirsched.schedules.products.gemv.case import GemvCase
 from tirsched.schedules.products.gemv.problem import Stationary
 from tirsched.schedules.products.gemv.weights import direct_weights
@@ -30,7 +35,7 @@ from tirsched.tir_kernels._spec import KERNELS
 _GEMV_BOUNDS = (1, 4, MAX_ROWS)
 _GEMM_BOUNDS = (64, 128, 256, 512, 1024, 4096)
 # Weights that no GEMM reads stay with GEMV until its passes cost as much as unpacking them once.
-_STREAMED_BOUNDS, _MOST_STREAMED = (16, 96), 32
+_STREAMED_BOUNDS, _MOST_AT_ONCE = (16, MOST_STREAMED), 32
 _STATIONARY_BOUND = 16  # the most rows whose activations fit in registers
 _PACKED_BOUNDS = (16, 32)  # packed weights make the rows a tile's columns, which can be this few
 
@@ -52,7 +57,7 @@ class Products(TemplateRule):
             gemm = None
         weights = direct_weights(product)
         if gemm and not (gemm.suits_gemv and (weights or not (gemm.parts or product.gate))):
-            return _by_gemm(gemm, gpu)
+            return _by_gemm(gemm, gpu, self._lookup)
         require(weights or not product.gate, "its two products' weights are not plain matrices")
         require(weights or not product.folds, "its norm or its weights cannot be read in vectors")
         only_streams = weights is not None and not weights.format.gemm_kernel
@@ -61,7 +66,7 @@ class Products(TemplateRule):
             if not self._keeps_gemm(gemm, rows or _STATIONARY_BOUND, gpu):
                 bounds = (*bounds, _STATIONARY_BOUND)
             elif rows:
-                return _by_gemm(gemm, gpu)
+                return _by_gemm(gemm, gpu, self._lookup)
         if rows is not None and rows <= bounds[-1]:
             return [Branch(product.given(True), _gemv_case(product, rows, gpu))]
         if gemm is None:
@@ -71,7 +76,7 @@ class Products(TemplateRule):
                 product, bounds, gpu
             )  # the last takes any number, eight at a time
             return [*few, last._replace(condition=product.given(True))]
-        branches = _by_gemm(gemm, gpu)
+        branches = _by_gemm(gemm, gpu, self._lookup)
         if gemm.suits_contraction_rule and not stored_choice(branches[0], self._lookup):
             raise Declined("its left operand is transposed")
         many = [branch for branch in branches if rows or cast(GemmCase, branch.case).m > bounds[-1]]
@@ -93,22 +98,23 @@ def _by_gemv(product: Product, bounds: Sequence[int], gpu: Gpu) -> list[Branch]:
 
 
 def _gemv_case(product: Product, rows: int, gpu: Gpu) -> GemvCase:
-    return GemvCase(product, min(power_of_two(rows), _MOST_STREAMED), gpu)
+    return GemvCase(product, min(power_of_two(rows), _MOST_AT_ONCE), gpu)
 
 
-def _by_gemm(gemm: Gemm, gpu: Gpu) -> list[Branch]:
-    def case(m: int, has_no_limit: bool = False) -> GemmCase:
-        plain = GemmCase(gemm, m, gpu, has_no_limit)
-        return UnpackingCase.of(plain) if m > _STREAMED_BOUNDS[-1] and unpacks else plain
+def _by_gemm(gemm: Gemm, gpu: Gpu, lookup: Lookup) -> list[Branch]:
+    def case(m: int, has_no_limit: bool = False, above: int = 0) -> GemmCase:
+        plain = GemmCase(gemm, m, gpu, has_no_limit, above)
+        is_tuned = gemm.weights.format.packed and stored_choice(Branch(None, plain), lookup)
+        return UnpackingCase.of(plain) if is_worth_unpacking(plain) and not is_tuned else plain
 
-    rows, given, unpacks = gemm.product.rows.size, gemm.output.given, is_worth_unpacking(gemm)
+    rows, given = gemm.product.rows.size, gemm.output.given
     groups = 1 if gemm.counts is None else int(gemm.product.batch.size)
     if count := ex.static(rows):
         return [Branch(given(True), case(ceil_div(count, groups)))]
     bounds = (*_PACKED_BOUNDS, *_GEMM_BOUNDS) if gemm.weights.format.packed else _GEMM_BOUNDS
     return [
-        Branch(given(m == bounds[-1] or rows <= m * groups), case(m, m == bounds[-1]))
-        for m in bounds
+        Branch(given(m == bounds[-1] or rows <= m * groups), case(m, m == bounds[-1], above))
+        for above, m in itertools.pairwise([0, *bounds])
     ]
 
 

@@ -10,6 +10,7 @@ from tirsched import tuning_logs
 from tirsched.schedules.core.log_format import FORMAT
 
 MANIFEST = "manifest.json"
+CONSTANTS = "calibration.json"
 WORKLOADS = "database_workload.json"
 RECORDS = "database_tuning_record.json"
 FAILED_SECONDS = 1e9  # MetaSchedule stores a failed run as 1e10 s

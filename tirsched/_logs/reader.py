@@ -5,10 +5,11 @@ import json
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from tirsched._logs.constants import read_constants
 from tirsched._logs.folder import (
     FAILED_SECONDS,
     RECORDS,
@@ -19,6 +20,7 @@ from tirsched._logs.folder import (
     shipped_folders,
 )
 from tirsched.schedules._space import CHOICES
+from tirsched.schedules.core.calibration import CALIBRATION, calibration_text
 from tirsched.schedules.core.choice import Lookup, Stored
 from tirsched.schedules.core.log_migration import read_choices
 from tirsched.schedules.core.targets import arch_number
@@ -97,23 +99,37 @@ class _UserIndex(_Index):
         return found
 
 
+def _calibration_in(folder: Path) -> Lookup:
+    held = {
+        (CALIBRATION, arch): [Stored(calibration_text(numbers), str(folder))]
+        for arch, numbers in read_constants(folder).items()
+    }
+    return lambda problem, arch: held.get((problem, arch), [])
+
+
+def _in_turn(*lookups: Lookup) -> Lookup:
+    return lambda problem, arch: [stored for one in lookups for stored in one(problem, arch)]
+
+
 @functools.cache
-def _shipped() -> list[_Index]:
-    return [_Index(folder, f"shipped {folder.name} log") for folder in shipped_folders()]
+def _shipped() -> Lookup:
+    records = (_Index(folder, f"shipped {folder.name} log").find for folder in shipped_folders())
+    return _in_turn(*records, *map(_calibration_in, shipped_folders()))
+
+
+def lookup_before_tuning(folder: Path) -> Lookup:
+    """All that `lookup_in` has, but for the folder's own records."""
+    return _in_turn(_calibration_in(folder), _shipped())
 
 
 def lookup_in(logs: PathLike | None) -> Lookup:
     """The user's logs, then the shipped ones."""
-    indexes = _shipped()
-    if logs is not None:
-        if not (Path(logs) / RECORDS).is_file():
-            raise FileNotFoundError(f"logs: {logs} is not a tuning-log folder: it has no {RECORDS}")
-        if not numbered_lines(Path(logs) / RECORDS):
-            raise ValueError(f"logs: {Path(logs) / RECORDS} is empty: it has no record")
-        _report_damaged_workloads(Path(logs) / WORKLOADS)
-        indexes = [_UserIndex(Path(logs), str(Path(logs) / RECORDS)), *indexes]
-
-    def lookup(problem: str, arch: int) -> Sequence[Stored]:
-        return [stored for index in indexes for stored in index.find(problem, arch)]
-
-    return lookup
+    if logs is None:
+        return _shipped()
+    folder = Path(logs)
+    if not (folder / RECORDS).is_file():
+        raise FileNotFoundError(f"logs: {logs} is not a tuning-log folder: it has no {RECORDS}")
+    if not numbered_lines(folder / RECORDS):
+        raise ValueError(f"logs: {folder / RECORDS} is empty: it has no record")
+    _report_damaged_workloads(folder / WORKLOADS)
+    return _in_turn(_UserIndex(folder, str(folder / RECORDS)).find, lookup_before_tuning(folder))

@@ -118,7 +118,8 @@ def _discard(executable: c_void_p) -> None:
 
 def _argument_sizes(kernel: int) -> list[int]:
     sizes, offset, size = list[int](), c_size_t(), c_size_t()
-    ask = _library().cuFuncGetParamInfo
+    _call("cuFuncGetParamInfo", c_void_p(kernel), c_size_t(0), byref(offset), byref(size))
+    ask = _library().cuFuncGetParamInfo  # which fails past the last
     while not ask(c_void_p(kernel), c_size_t(len(sizes)), byref(offset), byref(size)):
         sizes.append(size.value)
     return sizes

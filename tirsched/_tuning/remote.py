@@ -56,12 +56,12 @@ class Servers(Station):
         for worker in workers:
             self._idle.put(worker)
 
-    def measure(self, workload: str, path: str, timeout: float) -> Outcome:
+    def measure(self, specimen: str, path: str, timeout: float) -> Outcome:
         """A trial whose server is lost goes to another."""
         patience = START_SECONDS + PREPARE_SECONDS + timeout  # the server times the trial itself
         while worker := self._idle.get():
             try:
-                answer = worker.call(patience, _measure, workload, path, timeout)
+                answer = worker.call(patience, _measure, specimen, path, timeout)
             except TaskFailed as error:
                 self._lose(worker, str(error))
                 continue
@@ -125,6 +125,6 @@ def _connect(tracker: Address, key: str) -> Machine:
     return Machine(**json.loads(describe()))
 
 
-def _measure(workload: str, path: str, timeout: float) -> dict[str, Any]:
+def _measure(specimen: str, path: str, timeout: float) -> dict[str, Any]:
     library = bytearray(Path(path).read_bytes())
-    return dict(json.loads(_session.get_function(MEASURE)(workload, library, float(timeout))))
+    return dict(json.loads(_session.get_function(MEASURE)(specimen, library, float(timeout))))

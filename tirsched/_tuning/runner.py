@@ -1,9 +1,8 @@
 """A MetaSchedule runner that checks each result, then times it with a cold cache."""
 
-import functools
 import platform
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tvm
 from tvm.ir.utils import derived_object
@@ -19,11 +18,8 @@ from tirsched._measure import require_torch
 from tirsched._targets import present_arch, present_gpu, require_gpu, target_for
 from tirsched._toolchain import cuda_version
 from tirsched._tuning.worker import TaskFailed, Worker
-from tirsched._workload import parse_workload
 
 PREPARE_SECONDS = 300
-_REPLAYS = 5
-_HEAVY_SECONDS = 150e-6  # such kernels lower the clocks, which then need a pause between runs
 
 
 class Machine(NamedTuple):
@@ -58,7 +54,7 @@ class Station(ABC):
     width = 1
 
     @abstractmethod
-    def measure(self, workload: str, path: str, timeout: float) -> Outcome:
+    def measure(self, specimen: str, path: str, timeout: float) -> Outcome:
         """Raises for a failure that is not the library's, such as too little memory."""
 
     @abstractmethod
@@ -69,10 +65,10 @@ class LocalGpu(Station):
     def __init__(self, machine: Machine) -> None:
         self.machine, self._worker = machine, Worker(fragile=True)
 
-    def measure(self, workload: str, path: str, timeout: float) -> Outcome:
-        self._worker.call(PREPARE_SECONDS, _prepare, workload)
+    def measure(self, specimen: str, path: str, timeout: float) -> Outcome:
+        self._worker.call(PREPARE_SECONDS, _prepare, specimen)
         try:
-            return Outcome(*self._worker.call(timeout, _trial, workload, path))
+            return Outcome(*self._worker.call(timeout, _trial, specimen, path))
         except TaskFailed as error:
             return Outcome(None, str(error))
 
@@ -82,45 +78,24 @@ class LocalGpu(Station):
 
 @derived_object
 class Runner(PyRunner):
-    def __init__(self, station: Station, workload: str, timeout: float) -> None:
-        self.station, self.workload, self.timeout = station, workload, timeout
+    def __init__(self, station: Station, specimen: str, timeout: float) -> None:
+        self.station, self.specimen, self.timeout = station, specimen, timeout
 
     def run(self, runner_inputs: list[RunnerInput]) -> list[RunnerFuture]:
         return [self._run_one(str(item.artifact_path)) for item in runner_inputs]
 
     def _run_one(self, path: str) -> RunnerFuture:
-        seconds, error = self.station.measure(self.workload, path, self.timeout)
+        seconds, error = self.station.measure(self.specimen, path, self.timeout)
         return LocalRunnerFuture(None, error) if error else LocalRunnerFuture([seconds], None)
 
 
-@functools.lru_cache(maxsize=1)
-def _tensors(workload: str) -> tuple[Any, Any]:
-    from tirsched._measure.checker import Checker
-    from tirsched._measure.subjects import subject_for
-    from tirsched._measure.timing import Rotation
+def _prepare(specimen: str) -> None:
+    from tirsched._tuning import trial  # only the worker needs PyTorch
 
-    subject = subject_for(parse_workload(workload))
-    checker = Checker(subject)
-    return checker, Rotation(subject, checker)
+    trial.bench_for(specimen)
 
 
-def _prepare(workload: str) -> None:
-    _tensors(workload)
+def _trial(specimen: str, path: str) -> tuple[float | None, str | None]:
+    from tirsched._tuning import trial
 
-
-def _trial(workload: str, path: str) -> tuple[float | None, str | None]:
-    from tirsched._measure.checker import WrongResult
-    from tirsched._measure.timing import compare
-
-    checker, rotation = _tensors(workload)
-    library = tvm.runtime.load_module(path)
-    try:
-        checker.check(library["main"])
-    except WrongResult as error:
-        _tensors.cache_clear()  # a wrong kernel may have written over the inputs
-        return None, str(error)
-    replay = rotation.capture(library["main"])
-    seconds = replay.seconds(_REPLAYS)
-    if seconds > _HEAVY_SECONDS:
-        (seconds,) = compare([replay], rounds=3, pause=0.05)
-    return seconds, None
+    return trial.run(specimen, path)

@@ -24,13 +24,13 @@ def serve(
     """Runs until it is interrupted. Each tuner gets a forked process, which opens the station."""
     station = functools.cache(open_station)
 
-    def measure(workload: str, library: bytes, timeout: float) -> str:
+    def measure(specimen: str, library: bytes, timeout: float) -> str:
         # A new name each time, or `dlopen` would hand back the library before.
         with tempfile.NamedTemporaryFile(suffix=".so") as file:
             file.write(library)
             file.flush()
             try:
-                return json.dumps(station().measure(str(workload), file.name, timeout)._asdict())
+                return json.dumps(station().measure(str(specimen), file.name, timeout)._asdict())
             except TaskFailed as error:
                 return json.dumps({"refused": str(error)})
 

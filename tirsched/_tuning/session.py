@@ -1,39 +1,33 @@
 """Tunes workloads into a log folder."""
 
-import math
 import os
 import sys
 import tempfile
-from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 import tvm
-from tqdm import tqdm
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from tirsched._logs.folder import FAILED_SECONDS, PathLike
-from tirsched._logs.reader import read_records
-from tirsched._logs.writer import LogWriter, writing
+from tirsched._logs.folder import PathLike
+from tirsched._logs.reader import lookup_before_tuning
+from tirsched._logs.writer import writing
 from tirsched._targets import target_for
 from tirsched._toolchain import require_host_compiler
+from tirsched._tuning.budget import LEAST_TRIALS, allotted, table
 from tirsched._tuning.builder import Builder
 from tirsched._tuning.remote import Servers, tracker_address
+from tirsched._tuning.rounds import Rounds
 from tirsched._tuning.runner import LocalGpu, Machine, Runner, Station, this_machine
 from tirsched._tuning.tasks import Task, Tunable, parse_tunable, tasks_of
 from tirsched._tuning.worker import Worker
 from tirsched._workload import Model, Workload
-from tirsched.schedules._space import with_choices
-from tirsched.schedules.core.log_format import encode
 from tirsched.schedules.core.targets import with_sms
 
 _MAX_BUILDERS = 16
-_FAILED = 1e10
-_Build = Future[list[ms.builder.BuilderResult]]
-_Builds = dict[str, _Build]  # by encoded configuration
 
 
 def tune(
@@ -45,7 +39,7 @@ def tune(
     tracker: str | None = None,
     key: str = "tirsched",
 ) -> dict[str, float]:
-    """Measures each kernel's best `trials` candidates, and appends them to `logs`.
+    """Measures up to `trials` candidates of each kernel, and appends them to `logs`.
 
     Each of `workloads` is a workload's text, an IRModule, or the path of one in a `.json` file.
     They run on this GPU, or on the servers that the RPC `tracker` ("host:port") has under `key`.
@@ -55,15 +49,20 @@ def tune(
     if isinstance(workloads, str | tvm.IRModule) or not isinstance(workloads, Iterable):
         workloads = [workloads]
     sources = [parse_tunable(given) for given in workloads]
+    require_budget(trials, timeout)
+    with closing(station_at(tracker, key)) as station:
+        times = tune_at(station, sources, Path(logs), trials, timeout)
+    return {task.name: min(own.values()) * 1e6 for task, own in times.items()}
+
+
+def require_budget(trials: int, timeout: float) -> None:
     if not isinstance(trials, int) or trials < 1:
         raise ValueError(f"trials must be an integer of at least 1, got {trials!r}")
     if not 0 < timeout <= 86400:
         raise ValueError(f"timeout must be above 0 and at most 86400 seconds, got {timeout!r}")
-    with closing(_station(tracker, key)) as station:
-        return tune_at(station, sources, Path(logs), trials, timeout)
 
 
-def _station(tracker: str | None, key: str) -> Station:
+def station_at(tracker: str | None, key: str) -> Station:
     if tracker is None:
         return LocalGpu(this_machine("tuning"))
     return Servers(tracker_address(tracker, key), key)
@@ -71,10 +70,11 @@ def _station(tracker: str | None, key: str) -> Station:
 
 def tune_at(
     station: Station, sources: Sequence[Workload | Model], logs: Path, trials: int, timeout: float
-) -> dict[str, float]:
+) -> dict[Task, dict[str, float]]:
+    """Each task's seconds, by configuration."""
     require_host_compiler()
-    machine = station.machine
-    tasks = [task for s in sources for task in tasks_of(s, _target(s.form, machine))]
+    machine, lookup = station.machine, lookup_before_tuning(logs)
+    tasks = [task for s in sources for task in tasks_of(s, _target(s.form, machine), lookup)]
     with ExitStack() as stack:
         log = stack.enter_context(writing(logs))
         for arch in sorted({task.case.gpu.arch for task in tasks}):
@@ -84,106 +84,36 @@ def tune_at(
         workers = [stack.enter_context(closing(Worker())) for _ in range(count)]
         for worker in workers:
             worker.wait_ready()
-        building, measuring = ThreadPoolExecutor(count), ThreadPoolExecutor(station.width)
-        for threads in (building, measuring):
-            stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-        session = _Session(log, Builder(workers, artifacts, machine.arch), building, measuring)
-        best, started = {}, deque[tuple[Task, _Builds]]()
-        for task in [*tasks, None]:
-            if task:
-                started.append((task, session.start(task, trials)))
-            # The next tasks are built while one is measured, enough to keep the cores busy.
-            while started and (not task or sum(len(b) for _, b in [*started][1:]) >= 2 * count):
-                due, builds = started.popleft()
-                best[due.name] = session.finish(
-                    due, builds, Runner(station, due.workload.text, timeout)
-                )
-        return {name: seconds * 1e6 for name, seconds in best.items()}
+        threads = ThreadPoolExecutor(count), ThreadPoolExecutor(station.width)
+        for own in threads:
+            stack.callback(own.shutdown, wait=False, cancel_futures=True)
 
+        def runner_for(task: Task) -> ms.Runner:
+            return Runner(station, task.specimen.text, timeout)
 
-class _Session:
-    def __init__(
-        self, log: LogWriter, builder: ms.Builder, building: Executor, measuring: Executor
-    ) -> None:
-        self._log, self._builder, self._building, self._measuring = (
-            log,
-            builder,
-            building,
-            measuring,
+        rounds = Rounds(
+            log, Builder(workers, artifacts, machine.arch), runner_for, threads, 2 * count
         )
-        self._started: set[tuple[str, int]] = set()
-        self._known: dict[tuple[str, int], dict[str, float]] = defaultdict(dict)
-        for record in sorted(read_records(log.folder), key=lambda record: -record.seconds):
-            self._known[record.problem, record.arch][record.config] = record.seconds
-
-    def start(self, task: Task, trials: int) -> _Builds:
-        """Begins to build the candidates that have no record."""
-        if task.key in self._started:
-            return {}
-        self._started.add(task.key)
-        times = self._known[task.key]
-        if _best(times) is None:  # when everything failed, the machine was probably at fault
-            times.clear()
-        func, problem = task.workload.func(), encode(task.measured.problem)
-        inputs = {
-            config: ms.builder.BuilderInput(with_choices(func, {problem: config}).mod, task.target)
-            for config in task.candidates()[:trials]
-            if config not in times
-        }
-        return {c: self._building.submit(self._builder.build, [one]) for c, one in inputs.items()}
-
-    def finish(self, task: Task, builds: _Builds, runner: ms.Runner) -> float:
-        times, failed = self._known[task.key], 0
-        stored = ms.database.Workload(tvm.IRModule({"main": task.func}))
-        runs = {self._measuring.submit(_run, runner, built): c for c, built in builds.items()}
-        stops = []
-        # Where the output goes to a file, it gets the first line and the last.
-        pause = 0.1 if sys.stderr.isatty() else math.inf
-        with tqdm(total=len(runs), desc=task.name, unit="trial", mininterval=pause) as bar:
-            for run in (run for run in as_completed(runs) if not run.cancelled()):
-                if stop := run.exception():  # trials that other GPUs are finishing still count
-                    stops.append(stop)
-                    for waiting in runs:
-                        waiting.cancel()
-                    continue
-                times[runs[run]], error = run.result()
-                self._record(task, stored, runs[run], times[runs[run]])
-                if error:
-                    failed += 1
-                    tqdm.write(
-                        f"trial {bar.n + 1} failed: {error.strip().splitlines()[0]}", sys.stderr
-                    )
-                best_so_far = f"best {(_best(times) or math.nan) * 1e6:.2f} us"
-                bar.set_postfix_str(f"{best_so_far}, {failed} failed", refresh=False)
-                bar.update()
-        if stops:
-            raise stops[0]
-        if (best := _best(times)) is None:
-            raise RuntimeError(f"{task.name}: every trial in {self._log.folder} failed")
-        return best
-
-    def _record(
-        self, task: Task, stored: ms.database.Workload, config: str, seconds: float
-    ) -> None:
-        trace = with_choices(task.func, {task.key[0]: config}).trace
-        # No argument list: MetaSchedule cannot describe a workspace's symbolic size.
-        target = with_sms(task.target, None)
-        self._log.add(ms.database.TuningRecord(trace, stored, [seconds], target, []))
+        _search(rounds, tasks, trials, logs)
+        return {task: rounds.times(task) for task in tasks}
 
 
-def _best(times: dict[str, float]) -> float | None:
-    return min((seconds for seconds in times.values() if seconds < FAILED_SECONDS), default=None)
+def _search(rounds: Rounds, tasks: list[Task], trials: int, logs: Path) -> None:
+    def best(task: Task) -> tuple[str, float]:
+        if not (times := rounds.times(task)):
+            raise RuntimeError(f"{task.name}: every trial in {logs} failed")
+        return next(iter(times.items()))
 
-
-def _run(runner: ms.Runner, built: _Build) -> tuple[float, str | None]:
-    (library,) = built.result()
-    if library.error_msg:
-        return _FAILED, str(library.error_msg)
-    (future,) = runner.run([ms.runner.RunnerInput(library.artifact_path, "cuda", [])])
-    result = future.result()
-    return (
-        (_FAILED, str(result.error_msg)) if result.error_msg else (float(result.run_secs[0]), None)
-    )
+    called = [task for task in tasks if task.calls]
+    rounds.run(dict.fromkeys(called, 1), Task.shortlist)
+    rounds.run({task: trials for task in called if not rounds.times(task)}, Task.shortlist)
+    before = {t: rounds.times(t).get(t.specimen.incumbent) or best(t)[1] for t in called}
+    counts = allotted(tasks, before, trials)
+    rounds.run({t: max(n // 2, min(n, LEAST_TRIALS)) for t, n in counts.items()}, Task.shortlist)
+    rounds.run(counts, lambda t: t.around(best(t)[0]) if rounds.times(t) else t.shortlist())
+    after = {task: best(task)[1] for task in tasks}
+    if called:
+        print(table(before, after), file=sys.stderr)
 
 
 def _target(form: str | None, machine: Machine) -> Target:

@@ -2,25 +2,27 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from tvm import tirx
 
-from tirsched.schedules.core.case import Case, StandIn
+from tirsched.schedules.core import expr as ex
+from tirsched.schedules.core.case import Branch, Case, StandIn
 from tirsched.schedules.core.checks import tile_check
 from tirsched.schedules.core.hardware import Gpu
-from tirsched.schedules.products.gemm import ampere, hopper, resources
+from tirsched.schedules.products.gemm import ampere, dispatch, hopper, resources
 from tirsched.schedules.products.gemm.candidates import candidates
 from tirsched.schedules.products.gemm.description import Gemm
 from tirsched.schedules.products.gemm.legality import fits
 from tirsched.schedules.products.gemm.problem import Config, Fusion, Mma, Problem, Wgmma
 from tirsched.schedules.products.gemm.timing import estimate_us
-from tirsched.schedules.products.stand_ins import reads_alike
+from tirsched.schedules.products.stand_ins import reads_alike, typical_sizes
 from tirsched.schedules.tiles.roles import consumer_registers
 from tirsched.schedules.tiles.scheduler import fewest_workers
 
 # A tile that just fills one wave at `m` rows may be a poor one for more.
 _LARGER, _RERANKED = (1, 1.5, 3, 4), 24
+_MOST_KERNELS = 16  # of a function whose kernels are built on use
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class GemmCase(Case[Config]):
     m: int  # the row count to rank tiles for
     gpu: Gpu
     has_no_limit: bool = False  # it also serves any count above `m`
+    above: int = 0  # an earlier branch takes the counts up to this
     family = "GEMM"
     config_types = (Wgmma, Mma)
 
@@ -81,6 +84,35 @@ class GemmCase(Case[Config]):
             estimate_us(self.problem, self.m, c, self.gpu) for c in (own, theirs)
         )
         return with_own, with_theirs
+
+    @staticmethod
+    def dealt(branches: list[Branch], most: int | None) -> list[tuple[Branch, Any]]:
+        cases = [cast(GemmCase, branch.case) for branch in branches]
+        last, rows = cases[-1], cases[-1].gemm.product.rows.size
+        if ex.static(rows) or last.problem.grouped or last.m < dispatch.RUN:
+            return []
+        few = [case for case in cases if case.m < dispatch.RUN]
+        many = cases[len(few) :]
+        runs = dispatch.runs_between(many[0].above, None if last.has_no_limit else last.m)
+        ranked = [case.m for case in many] + ([] if most else dispatch.finer_counts(runs))
+        default, allowed = last.candidates()[0], (most or _MOST_KERNELS) - len(few)
+        owned = dispatch.dealt(last.problem, runs, default, ranked, allowed, last.gpu)
+
+        def branch(own: list[int]) -> Branch:
+            condition = last.gemm.output.given(dispatch.among(rows, own))
+            return Branch(condition, replace(last, m=(own[-1] + 1) * dispatch.RUN))
+
+        return [
+            *zip(branches, (case.candidates()[0] for case in few), strict=False),
+            *((branch(own), config) for config, own in owned.items() if config != default),
+            (branches[-1], default),
+        ]
+
+    def estimate_us(self, config: Config, gpu: Gpu) -> float:
+        return estimate_us(self.problem, self.m, config, gpu)
+
+    def typical_sizes(self) -> list[tuple[tirx.Expr, int]]:
+        return [] if self.problem.grouped else typical_sizes(self.gemm.product, self.m)
 
     def stand_in(self) -> StandIn:
         problem, weights = self.problem, self.problem.weights

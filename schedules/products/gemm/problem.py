@@ -1,7 +1,7 @@
 """A GEMM's problem, and the configurations of its two forms."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from tvm.tirx import Expr
@@ -13,6 +13,8 @@ from tirsched.schedules.tiles.shared import SharedTile
 from tirsched.tir_kernels._integers import ceil_div
 from tirsched.tir_kernels._products.quantize import FP8
 
+_HEAVY_WORK = 8  # an activation has more, and a bias or a residual less
+
 
 class Fusion(NamedTuple):
     """What a product has beyond a plain one."""
@@ -23,6 +25,12 @@ class Fusion(NamedTuple):
     first_work: int = 0
     later_work: int = 0
     registers: int = 0  # that those need
+
+    def __str__(self) -> str:
+        """In logs. It is coarse, so that a record outlasts a change in how work is counted."""
+        work = self.first_work + self.later_work
+        weight = "heavy" if work >= _HEAVY_WORK else "light"
+        return "+".join([*["gated"] * (self.sums > 1), *["joined"] * bool(self.grain), weight])
 
 
 @dataclass(frozen=True)
@@ -37,8 +45,7 @@ class Problem:
     tma: bool = logged("tma", True)  # whether TMA can address both operands
     grouped: bool = logged("grouped", False)
     weights: Format = logged("weights", Dense())
-    # Logs do not hold it, so a plain product's record serves wherever it has room.
-    fusion: Fusion = field(default_factory=Fusion)
+    fusion: Fusion = logged("fusion", Fusion())
 
     @property
     def bits(self) -> tuple[int, int]:

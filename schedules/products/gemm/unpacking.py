@@ -24,14 +24,21 @@ from tirsched.schedules.tiles.cp_async import PIECE
 from tirsched.tir_kernels._integers import ceil_div
 from tirsched.tir_kernels._options import MAX_SIZE
 
+# Up to these rows, a GEMV for computed weights and a GEMM for packed ones are quicker.
+MOST_STREAMED, _MOST_PACKED = 96, 512
 _THREADS = 128
 _LINES = 4  # that a thread takes, so that they share their scales
 _LONGEST_RUN = 16  # of weights in one word
 
 
-def is_worth_unpacking(gemm: Gemm) -> bool:
-    product = gemm.product
-    computed = gemm.weights.values.same_as(product.w) and not isinstance(product.w, ir.TensorLoad)
+def is_worth_unpacking(case: GemmCase) -> bool:
+    gemm, product = case.gemm, case.gemm.product
+    if gemm.weights.format.packed:  # mma.sync's warps cannot unpack while others multiply
+        computed = case.m > _MOST_PACKED and not case.gpu.hopper and gemm.counts is None
+    else:
+        is_loaded = isinstance(product.w, ir.TensorLoad)
+        is_whole = gemm.weights.values.same_as(product.w)
+        computed = is_whole and not is_loaded and case.m > MOST_STREAMED
     plain = not (gemm.parts or product.gate or product.batch.extents)
     sizes = [ex.static(size) or 1 for size in (*product.columns.extents.values(), product.k)]
     whole = len(sizes) == 2 and all(size % PIECE == 0 for size in sizes)
@@ -46,12 +53,12 @@ class UnpackingCase(GemmCase):
 
     @staticmethod
     def of(case: GemmCase) -> "UnpackingCase":
-        product = case.gemm.product
+        product = replace(case.gemm.product, w=ex.cast(case.gemm.dtype, case.gemm.product.w))
         axes = _axes(product)
         scratch = blocks.buffer("weights", [*axes.values()], ex.dtype_of(product.w))
         gemm = Gemm.of(replace(product, w=scratch[tuple(axes)]), None)
         assert gemm is not None
-        return UnpackingCase(gemm, case.m, case.gpu, case.has_no_limit, product)
+        return UnpackingCase(gemm, case.m, case.gpu, case.has_no_limit, case.above, product)
 
     def launches(self, config: Config) -> int:
         return 2

@@ -21,7 +21,7 @@ from tirsched.schedules.products.gemv.problem import (
     describe,
 )
 from tirsched.schedules.products.gemv.staging import plain_form
-from tirsched.schedules.products.stand_ins import reads_alike
+from tirsched.schedules.products.stand_ins import reads_alike, typical_sizes
 from tirsched.tir_kernels._integers import ceil_div
 
 _TYPICAL_EXPERTS = 8
@@ -78,6 +78,12 @@ class GemvCase(Case[Config]):
             return super().times_us(own, later, theirs)
         with_own = model.estimate_us(self.problem, own, self.gpu)
         return with_own, model.estimate_us(later.problem, theirs, self.gpu)
+
+    def estimate_us(self, config: Config, gpu: Gpu) -> float:
+        return model.estimate_us(self.problem, config, gpu)
+
+    def typical_sizes(self) -> list[tuple[tirx.Expr, int]]:
+        return [] if self.problem.gathered else typical_sizes(self.product, self.m)
 
     def stand_in(self) -> StandIn:
         problem, weights = self.problem, self.problem.weights

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tirsched.schedules.core.calibration import CHIP, GEMV, overlapped
+from tirsched.schedules.core.calibration import GEMV, overlapped
 from tirsched.schedules.core.hardware import STATIC_SHARED, WARP, Gpu
 from tirsched.schedules.core.occupancy import Occupancy
 from tirsched.schedules.products.gemv import diagonal, stationary, tile
@@ -105,6 +105,8 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
         legal = problem.m == 1 and along_k and weights.lane_columns == 1
         least = diagonal.registers(problem, config.ahead, config.unroll)
         legal = legal and (problem.is_plain or config.registers >= least)
+        # In one turn over packed weights, a CTA would spend most of its time on the norm.
+        legal = legal and not (problem.folds and weights.packed and config.turns == 1)
     elif problem.folds:
         legal = False
     elif isinstance(config, Stationary):
@@ -170,7 +172,6 @@ def _is_prefetched_whole(problem: Problem, config: Config, cta: Footprint) -> bo
         small = problem.m == cta.columns == 1 and config.unroll == 2 and not problem.weights.packed
     else:
         small = isinstance(config, Diagonal) and config.ahead == 2
-        small = small and not (problem.folds and problem.weights.packed)  # that CTA is mostly norm
     one_step = cta.steps == 1 and problem.k > GEMV.whole_prefetch_fill * cta.step_depth
     return small and one_step and cta.occupancy.threads in GEMV.whole_prefetch_threads
 
@@ -184,45 +185,44 @@ def _weight_bytes(problem: Problem) -> float:
 
 def _stationary_us(problem: Problem, config: Stationary, cta: Footprint, weight_us: float) -> float:
     """Its few, long CTAs go through their tiles in step, and nothing hides a wave's start."""
+    chip, fit = cta.occupancy.gpu.fit.chip, cta.occupancy.gpu.fit.gemv
     use, instructions = cta.occupancy, cta.instructions / config.tiles
     at_once = use.tiles / use.waves
-    memory = GEMV.traffic * at_once * tile.TILE_ROWS * problem.k * weight_us
+    memory = fit.traffic * at_once * tile.TILE_ROWS * problem.k * weight_us
     issue = (
-        ceil_div(math.ceil(at_once), use.gpu.sms) * config.warps * instructions / GEMV.issues_per_us
+        ceil_div(math.ceil(at_once), use.gpu.sms) * config.warps * instructions / fit.issues_per_us
     )
-    latency = (
-        GEMV.stationary_load_us + instructions / GEMV.tail_instructions_per_us
-    ) / config.ahead
-    each = overlapped(memory, issue, latency, power=GEMV.overlap)
-    activations = 2 * problem.m * problem.k / CHIP.l2_bytes_per_cycle / CHIP.cycles_per_us
-    start = GEMV.stationary_start_us + activations
-    return use.waves * (start + config.tiles * each) - GEMV.stationary_prefetch_us * config.prefetch
+    latency = (fit.stationary_load_us + instructions / fit.tail_instructions_per_us) / config.ahead
+    each = overlapped(memory, issue, latency, power=fit.overlap)
+    activations = 2 * problem.m * problem.k / chip.l2_bytes_per_cycle / chip.cycles_per_us
+    start = fit.stationary_start_us + activations
+    return use.waves * (start + config.tiles * each) - fit.stationary_prefetch_us * config.prefetch
 
 
 def estimate_us(problem: Problem, config: Config, gpu: Gpu) -> float:
     cta = footprint(problem, config, gpu)
-    use = cta.occupancy
-    weight_us = _weight_bytes(problem) / gpu.bytes_per_us
+    use, fit = cta.occupancy, gpu.fit.gemv
+    weight_us = gpu.memory_us(_weight_bytes(problem))
     if isinstance(config, Stationary):
         return _stationary_us(problem, config, cta, weight_us)
-    memory = GEMV.traffic * use.tiles * cta.columns * problem.k * weight_us
+    memory = fit.traffic * use.tiles * cta.columns * problem.k * weight_us
     if problem.layout == "kn":  # a CTA reads a narrow strip of each row
         memory *= max(_BURST_BYTES / (2 * cta.columns), 1)
-    latency = max(use.tiles / use.slots, 1) * (cta.steps * GEMV.load_us + GEMV.finish_us)
+    latency = max(use.tiles / use.slots, 1) * (cta.steps * fit.load_us + fit.finish_us)
     busiest_warps = ceil_div(use.tiles, gpu.sms) * use.threads / WARP
-    issue = busiest_warps * cta.instructions / GEMV.issues_per_us
-    steady = overlapped(memory, latency, issue, power=GEMV.overlap)
+    issue = busiest_warps * cta.instructions / fit.issues_per_us
+    steady = overlapped(memory, latency, issue, power=fit.overlap)
 
     rows_in_flight = 2 * config.ahead if isinstance(config, Diagonal) else cta.columns
     in_flight = min(use.tiles, use.slots) * rows_in_flight * min(cta.step_depth, problem.k)
-    tail = GEMV.tail_step_us * cta.steps + cta.instructions / GEMV.tail_instructions_per_us
-    tail += GEMV.tail_in_flight * in_flight * weight_us
-    tail += GEMV.tail_cta_bytes * gpu.sms * cta.columns * problem.k * weight_us
-    between_waves = GEMV.wave_us * use.waves / use.ctas_per_sm
+    tail = fit.tail_step_us * cta.steps + cta.instructions / fit.tail_instructions_per_us
+    tail += fit.tail_in_flight * in_flight * weight_us
+    tail += fit.tail_cta_bytes * gpu.sms * cta.columns * problem.k * weight_us
+    between_waves = fit.wave_us * use.waves / use.ctas_per_sm
     head_start = 0.0
     if config.prefetch:
-        head_start = GEMV.prefetch_gain * min(in_flight * weight_us, GEMV.prefetch_limit_us)
-        head_start += GEMV.whole_prefetch_us * _is_prefetched_whole(problem, config, cta)
+        head_start = fit.prefetch_gain * min(in_flight * weight_us, fit.prefetch_limit_us)
+        head_start += fit.whole_prefetch_us * _is_prefetched_whole(problem, config, cta)
     return steady + tail + between_waves - head_start
 
 

@@ -112,7 +112,7 @@ def describe(product: Product, m: int) -> Problem:
         m=m,
         n=ex.static(product.columns.size * sums) or SYMBOLIC,
         k=product.k,
-        dtype=ex.dtype_of(product.w),
+        dtype=ex.dtype_of(product.x if weights else product.w),
         batch=ex.static(product.batch.size) or SYMBOLIC,
         layout=layout,
         vector=1 if run is None else _vector(product, layout, run),
