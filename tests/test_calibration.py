@@ -53,7 +53,7 @@ def test_constants_that_are_right_hardly_move():
 
 def test_a_folders_constants_change_its_architectures_defaults_and_the_caches_key(tmp_path):
     write_constants(tmp_path, 90, SLOW_SPLIT | {"gemm.of_a_later_release": 1})
-    lookup, text = lookup_before_tuning(tmp_path), PRODUCTS[6]
+    lookup, text = lookup_before_tuning(tmp_path), PRODUCTS[2]
     assert choice_for(text, lookup).config != choice_for(text).config
     assert choice_for(text, lookup, A100).config == choice_for(text, no_logs, A100).config
     func = parse_workload(text).func()
