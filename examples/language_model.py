@@ -30,6 +30,17 @@ def last_row(x: nn.Tensor) -> nn.Tensor:
     return nn.tensor_expr_op(take, "last_row", [x])
 
 
+def with_greedy(module: tvm.IRModule) -> tvm.IRModule:
+    """Adds `greedy`, from `decode`'s logits to tokens. PyTorch's `argmax` would take 30 us."""
+    result, builder = module["decode"].ret_ty, relax.BlockBuilder(module)
+    logits = relax.Var("logits", getattr(result, "fields", [result])[0])
+    with builder.function("greedy", [logits]):
+        with builder.dataflow():
+            tokens = builder.emit_output(relax.op.argmax(logits, -1).astype("int32"))
+        builder.emit_func_output(tokens)
+    return builder.get()
+
+
 def fetch(tokens: torch.Tensor) -> Callable[[], list[int]]:
     """Starts a copy to the host. The result waits for that copy alone."""
     if not tokens.is_cuda:
@@ -86,6 +97,9 @@ class LanguageModel(ABC):
             raise ValueError(f"tokens must have shape ({self.batch},), got {tuple(tokens.shape)}")
         return self.run_decode(tokens).clone()
 
+    def greedy(self, logits: torch.Tensor) -> torch.Tensor:
+        return torch.from_dlpack(self.machine["greedy"](logits))
+
     def generate(
         self, prompts: Sequence[Sequence[int]], count: int, sample: Sampler = GREEDY
     ) -> Iterator[list[int]]:
@@ -95,10 +109,11 @@ class LanguageModel(ABC):
         """
         if count < 1:
             return
-        tokens, waiting = sample(self.prefill(prompts)), deque[Callable[[], list[int]]]()
+        choose = sample if sample.temperature else self.greedy
+        tokens, waiting = choose(self.prefill(prompts)), deque[Callable[[], list[int]]]()
         yield tokens.tolist()
         for _ in range(count - 1):
-            tokens = sample(self.run_decode(tokens))
+            tokens = choose(self.run_decode(tokens))
             waiting.append(fetch(tokens))
             if len(waiting) > 1:
                 yield waiting.popleft()()

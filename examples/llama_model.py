@@ -9,7 +9,7 @@ import torch
 import tvm
 import tvm_ffi
 from feed_forward import Gated, Linear, Mixture, quantized
-from language_model import DTYPE, PACKED, LanguageModel, Weights, last_row, product
+from language_model import DTYPE, PACKED, LanguageModel, Weights, last_row, product, with_greedy
 from tvm import relax
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache, RopeMode, TIRPagedKVCache
@@ -128,7 +128,8 @@ class Llama(LanguageModel):
             "decode": {"ids": nn.spec.Tensor([batch], "int32"), **cache},
             "create_cache": {"$": {"param_mode": "none", "effect_mode": "none"}},
         }
-        self.module, _ = Network(config, target, context, int4, batch).export_tvm(functions)
+        network = Network(config, target, context, int4, batch)
+        self.module = with_greedy(network.export_tvm(functions)[0])
 
     def convert(self, state_dict: Weights) -> Iterator[torch.Tensor]:
         def weight(name: str) -> torch.Tensor:

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import torch
 import tvm
-from language_model import DTYPE, PACKED, LanguageModel, Weights, last_row, product
+from language_model import DTYPE, PACKED, LanguageModel, Weights, last_row, product, with_greedy
 from tvm import te, tirx
 from tvm.relax.frontend import nn
 
@@ -131,7 +131,7 @@ class Mamba2(LanguageModel):
             }
             for name, tokens, sequences in [("prefill", "tokens", 1), ("decode", batch, batch)]
         }
-        self.module, _ = self.network.export_tvm(functions)
+        self.module = with_greedy(self.network.export_tvm(functions)[0])
 
     def state_types(self, sequences: int) -> list[tuple[list[int], str]]:
         config = self.network.config

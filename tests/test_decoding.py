@@ -12,9 +12,10 @@ from support import (
     kernel_on,
     planned,
     random_arguments,
+    relax_module,
 )
 from test_apply_rules import chosen, fused
-from test_graphs import assert_fuses, normal, packed_gate, rms
+from test_graphs import assert_fuses, fused_main, launches, normal, packed_gate, rms
 from test_kv_cache import DIM, HEADS, KV_HEADS
 from test_mlc_formats import weights_of
 from tvm import relax, te, tirx
@@ -194,3 +195,19 @@ def test_a_layer_has_four_kernels_beside_the_caches(own_pipeline):
     else:
         funcs = kernels_of(mod, H100).values()
     assert sorted(AFTER_PAUSE in func.attrs for func in funcs) == [False, False, False, True]
+
+
+@both_devices
+@pytest.mark.parametrize(
+    "name, length, dtype", [("argmax", 4096, "float32"), ("argmin", 4099, "float16")]
+)
+def test_greedy_sampling_takes_the_first_extreme(name, length, dtype, device):
+    sign, draws = 1 if name == "argmax" else -1, torch.Generator().manual_seed(0)
+    logits = torch.randn(4, length, generator=draws).to(getattr(torch, dtype))
+    logits[0, [77, 90, 3000]], logits[1, -1], logits[2] = 9 * sign, 9 * sign, -sign * torch.inf
+    mod = relax_module(
+        lambda x: getattr(relax.op, name)(x, -1, keepdims=True), ((4, length), dtype)
+    )
+    assert [family for _, family in launches(mod)] == ["RowWise"] * (2 + (length % 128 > 0))
+    got = fused_main(mod, device)(logits.to(device))
+    assert got.cpu().tolist() == getattr(logits, name)(-1, keepdim=True).tolist()

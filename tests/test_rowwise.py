@@ -164,12 +164,17 @@ def test_a_norm_builds(target):
 
 
 @both_devices
-def test_the_caches_rotary_embedding(device):
+@pytest.mark.parametrize("spreads", [True, False])
+def test_the_caches_rotary_embedding(device, spreads, monkeypatch):
     func = position_embedding.llama_rope_with_position_map(1e4, 1.0, 32, 3, 1, "float16", {}, 16)
     qkv = torch.randn(9, 5, 32, generator=torch.Generator().manual_seed(0)).half().to(device)
     positions = torch.arange(9, dtype=torch.int32, device=device) * 7
     outputs = [qkv.new_full((9, heads, 32), torch.nan) for heads in (3, 1, 1)]
-    kernel = kernel_on(device, func.with_attr("global_symbol", "main"))
+    few, many = (chosen := planned(func.with_attr("global_symbol", "main"))).choices
+    assert (few.branch.case.function.vector, many.branch.case.function.vector) == (1, 8)
+    assert [chosen.branch_for([[tokens, 5, 32]]) for tokens in (9, 2000)] == [0, 1]
+    monkeypatch.setattr("tirsched.schedules.rowwise.rule._rotates", lambda _: spreads)
+    kernel = kernel_on(device, chosen.func)
     kernel(qkv, positions, *outputs, 0)
     assert torch.equal(torch.cat(outputs, 1), qkv)
     kernel(qkv, positions, *outputs, 1)

@@ -14,6 +14,7 @@ from tirsched._logs.folder import PathLike
 from tirsched._logs.reader import lookup_in
 from tirsched._relax.attention import legalize_attention
 from tirsched._relax.cache import replace_cache_attention
+from tirsched._relax.extremes import legalize_extremes
 from tirsched._relax.mixture.replace import replace_mixture_kernels
 from tirsched._relax.passes import rewrite_kernels
 from tirsched._relax.pauses import mark_pauses
@@ -148,7 +149,7 @@ def _require_backend(target: Target) -> None:
 def into_kernels(target: Target) -> tvm.transform.Pass:
     """The pipeline's first half, which leaves the fused functions that are to be scheduled."""
     _require_backend(target)
-    ours = legalize_attention() | legalize_in_float32()
+    ours = legalize_attention() | legalize_in_float32() | legalize_extremes()
     passes = [
         replace_cache_attention(),
         replace_mixture_kernels(),

@@ -1,10 +1,11 @@
 """The row-wise rule. Memory bounds its kernels, so each has one layout and nothing to tune."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from tirsched.schedules.analysis.rowwise.description import VECTOR, RowFunction
 from tirsched.schedules.analysis.rowwise.match import match_rows
@@ -43,6 +44,7 @@ class RowCase(Case[Layout]):
     function: RowFunction
     width: int  # the most columns that it serves, or SYMBOLIC
     gpu: Gpu
+    is_spread: bool = False  # each element has a thread
 
     config_types = (Layout,)
     family = "RowWise"
@@ -52,6 +54,8 @@ class RowCase(Case[Layout]):
         return Problem(self.width, len(self.function.folds))
 
     def candidates(self) -> list[Layout]:
+        if self.is_spread:
+            return [Layout(_THREADS, 0)]
         return [self._folding() if self.function.folds else self._mapping()]
 
     def _mapping(self) -> Layout:
@@ -137,7 +141,7 @@ class RowWise(TemplateRule):
     """Functions that treat each row alone: element-wise work, norms, softmax, gathers, scatters."""
 
     def _match(self, func: tirx.PrimFunc, gpu: Gpu) -> list[Branch]:
-        function = match_rows(func).for_gpu()
+        function = (plain := match_rows(func)).for_gpu()
         values = [*(f.term for f in function.folds), *(w.value for w in function.writes)]
         require(len(ex.find(values, tirx.Expr)) <= _MOST_NODES, "its arithmetic is too long")
         require(
@@ -157,4 +161,18 @@ class RowWise(TemplateRule):
             )
             for n in bounds
         ]
+        if _rotates(plain):
+            elements = math.prod(map(ex.i64, (*function.rows.values(), function.width)))
+            few = ex.simplify(tirx.all(exists, elements <= gpu.sms * gpu.threads_per_sm))
+            spread = RowCase(replace(match_rows(func).for_gpu(), vector=1), width, gpu, True)
+            if ex.static(few):
+                return [Branch(few, spread)]
+            short += [Branch(few, spread)] * (ex.static(few) is None)
         return [*short, Branch(exists, RowCase(function, width, gpu))]
+
+
+def _rotates(function: RowFunction) -> bool:
+    """Whether it takes a sine of what it loads. A thread's eight would take 2 us in turn."""
+    calls = ex.find([write.value for write in function.writes], ir.Call)
+    sines = [call for call in calls if ex.function_name(call) == "sin"]
+    return not function.folds and bool(ex.used(sines, [read.value for read in function.reads]))
