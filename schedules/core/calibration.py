@@ -1,7 +1,7 @@
 """Every number of the time models that was fitted to measurements, on an H100 SXM.
 
-Those of `Stationary`, of norms in a GEMV, of clusters in attention and of a mixture's pieces are
-from an H200, which has the same SMs.
+Those of `Stationary`, of norms in a GEMV, of clusters, of a GEMM's strips and of a mixture's
+pieces are from an H200, which has the same SMs.
 
 The models rank candidates; their estimates are no predictions of absolute time. A rate "per cycle"
 is that of one SM. The models of GEMV, GEMM and attention read theirs through `Gpu.fit`, so that a
@@ -87,6 +87,8 @@ class Gemv:
 @dataclass(frozen=True)
 class Gemm:
     overlap: int = 6
+    start_us: float = 2
+    cluster_us: float = 0.2  # more, for the launch of a cluster and its first barrier
     load_cycles: int = 1100  # the latency of a load that misses L2
     unpacked_per_cycle: int = 40  # nibbles to 16 bits, at four instructions for each pair
     streaming_rows: int = 256  # up to here, the weights' bytes set the time
@@ -104,6 +106,8 @@ class Gemm:
     # and for each tile:
     wgmma_finish_cycles: int = 300
     stored_per_cycle: int = 48  # outputs
+    strip_cycles: int = 40  # for each store of a band's strip
+    odd_store_cycles: float = 0.03  # more for each output, if tiles end inside a sector
     split_cycles: int = 900  # for each CTA that shares the sum
     reduced_per_cycle: int = 2  # outputs, across a cluster
     instructions_per_cycle: int = 100  # of the epilogue, over all lanes of an SM

@@ -1,6 +1,7 @@
 """Fits the time models' constants to measured times."""
 
 import math
+import operator
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,8 +11,9 @@ from tirsched.schedules.core.calibration import Fit, calibration_text
 from tirsched.schedules.core.case import Case
 
 _STEPS = (2, 1.4, 1.4, 1.15, 1.15, 1.05)  # the factor that each pass tries on each constant
-_LEVEL = 0.1  # what a workload's absolute time counts, beside the order of its candidates
-_INERTIA = 2e-4  # the price of changing a constant by a factor of e
+_DOUBT = 0.02  # estimates this near to each other are about as likely to be chosen
+_ORDER, _LEVEL = 1, 0.1  # what errors between candidates count, and those common to them all
+_INERTIA = 1e-3  # the price of changing a constant by a factor of e
 _FIXED = {"gemv.overlap", "gemm.overlap", "attention.overlap", "attention.busy_slots"}  # of form
 Numbers = Mapping[str, float]
 
@@ -57,7 +59,12 @@ def fitted(samples: Sequence[Sample]) -> dict[str, float]:
 
 
 def _misfit(sample: Sample, calibration: str) -> float:
-    pairs = zip(sample.estimates(calibration), sample.times_us, strict=True)
-    errors = [math.log(max(estimate / us, 1e-3)) for estimate, (_, us) in pairs]
+    """Mostly the regret of a choice among the model's favourites, which changes smoothly."""
+    estimates = [math.log(max(us, 1e-3)) for us in sample.estimates(calibration)]
+    times = [math.log(us) for _, us in sample.times_us]
+    favour = [math.exp((min(estimates) - own) / _DOUBT) for own in estimates]
+    errors = [own - time for own, time in zip(estimates, times, strict=True)]
+    chosen = sum(map(operator.mul, favour, times)) / sum(favour)
     mean = statistics.fmean(errors)
-    return statistics.fmean((error - mean) ** 2 for error in errors) + _LEVEL * mean**2
+    spread = statistics.fmean((error - mean) ** 2 for error in errors)
+    return chosen - min(times) + _ORDER * spread + _LEVEL * mean**2

@@ -14,6 +14,7 @@ from tirsched.schedules.products.gemm.resources import (
     sides,
 )
 from tirsched.schedules.tiles import wgmma
+from tirsched.schedules.tiles.epilogue_store import strips
 from tirsched.tir_kernels._integers import ceil_div
 from tirsched.tir_kernels._products.quantize import FP8, FP8_BLOCK
 
@@ -55,7 +56,8 @@ def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
     # weights, they would unpack more.
     exposed = isinstance(config, Wgmma) and m <= GEMM.streaming_rows and not problem.weights.packed
     last_stores = fit.last_stores * height * width / use.waves if exposed else 0
-    return math.hypot(cycles / chip.cycles_per_us, items * item_us) + last_stores * item_us
+    busy = math.hypot(cycles / chip.cycles_per_us, items * item_us)
+    return fit.start_us + fit.cluster_us * (use.cluster > 1) + busy + last_stores * item_us
 
 
 def _on_hopper(problem: Problem, m: int, config: Wgmma, use: Occupancy) -> _Tile:
@@ -67,6 +69,8 @@ def _on_hopper(problem: Problem, m: int, config: Wgmma, use: Occupancy) -> _Tile
     )
     few = m * (problem.batch or TYPICAL_BATCH) <= GEMM.few_rows and not packed
     multicast = 1 if few else config.cluster_columns
+    # One warpgroup that waits for its neighbour's loads loses what sharing them saves.
+    shared = 1 if config.rows == wgmma.ROWS and not packed else config.cluster_rows
     exposed = (
         fit.third_warpgroup_cycles * (config.warpgroups > 2) + unpacking * fit.exposed_unpacking
     )
@@ -81,6 +85,9 @@ def _on_hopper(problem: Problem, m: int, config: Wgmma, use: Occupancy) -> _Tile
         exposed += fit.register_product_cycles * config.depth / config.at_once / config.warpgroups
     outputs = config.rows * config.columns
     storing = outputs / fit.stored_per_cycle / (use.waves if config.defer else 1)
+    bands = config.rows // config.warpgroups // wgmma.ROWS
+    storing += fit.strip_cycles * bands * len([*strips(config.columns)])
+    storing += fit.odd_store_cycles * outputs * (config.columns % 16 > 0)
     hidden = fit.hidden_epilogue * (1 - 1 / use.waves) * config.defer
     finish = fit.wgmma_finish_cycles + storing + _epilogue_cycles(fit, problem, config, hidden)
     if config.split > 1:
@@ -88,7 +95,7 @@ def _on_hopper(problem: Problem, m: int, config: Wgmma, use: Occupancy) -> _Tile
     present_rows = min(config.rows, sides(problem, m)[0])  # rows past the edge are not fetched
     return _Tile(
         cores,
-        fetched=present_rows * left / multicast + config.columns * right / config.cluster_rows,
+        fetched=present_rows * left / multicast + config.columns * right / shared,
         read=config.rows
         // wgmma.ROWS
         * (wgmma.ROWS * left * config.pieces + config.columns * right),
