@@ -11,7 +11,7 @@ from tirsched.schedules.tiles.roles import PRODUCER_REGISTERS, consumer_register
 from tirsched.tir_kernels._integers import ceil_div, round_up
 from tirsched.tir_kernels._products.quantize import FP8
 
-_TYPICAL_N, TYPICAL_BATCH = 4096, 8  # stand in for symbolic sizes
+_TYPICAL_N, TYPICAL_BATCH = 16384, 8  # stand in for symbolic sizes
 _MOST_PRODUCER_REGISTERS = 88
 
 
