@@ -61,3 +61,8 @@ def test_the_ampere_form_unpacks_weights_once_for_many_rows(kernel, device):
         (choice,) = planned(make(m=m, n=16, k=128), A100).choices
         assert choice.branch.case.launches(choice.config) == launches
     check(device, f"{kernel}:m=513,n=16,k=128", A100)
+
+
+def test_fp8_weights_are_not_unpacked_first():
+    (choice,) = planned(tir_kernels.gemm(m=2048, n=128, k=128, weights="fp8"), A100).choices
+    assert choice.branch.case.launches(choice.config) == 1

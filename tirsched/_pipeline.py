@@ -28,11 +28,12 @@ from tirsched.schedules._space import lower
 from tirsched.schedules.contraction.rule import Contraction
 from tirsched.schedules.core.accuracy import accurate_kernels, accurate_on_cpu, kernels_in
 from tirsched.schedules.core.expr import find
+from tirsched.schedules.core.fp8 import NATIVE_ARCH, with_exact_fp8
 from tirsched.schedules.core.labels import label_of
 from tirsched.schedules.core.rule import CHOSEN, TemplateRule
 from tirsched.schedules.core.stock import Stock
 from tirsched.schedules.core.sums import with_float32_sums
-from tirsched.schedules.core.targets import gpu_for
+from tirsched.schedules.core.targets import arch_number, gpu_for
 
 # The backend has kernels of its own for these. Those come after fusion, which sees through some.
 _DISPATCHED = [
@@ -70,6 +71,7 @@ def pipeline_with(
     passes, backend = [into_kernels(resolved)], _BACKENDS[resolved.kind.name]
     if backend is cpu:
         passes.append(rewrite_kernels(accurate_on_cpu, "tirsched.accurate"))
+        passes.append(rewrite_kernels(with_exact_fp8, "tirsched.exact_fp8"))
     passes += [
         *backend.dataflow_lower_passes(resolved),
         *allocation,
@@ -81,6 +83,8 @@ def pipeline_with(
             *_before_rules(resolved, first),
             _schedule_and_build(resolved, rules),
         ]
+        if arch_number(str(resolved.attrs.get("arch", "sm_0"))) < NATIVE_ARCH:
+            passes.append(rewrite_kernels(_exact_fp8_unless_ours, "tirsched.exact_fp8"))
     return _under(resolved, passes, "tirsched.pipeline")
 
 
@@ -177,6 +181,10 @@ def _widened_unless_scheduled(func: tirx.PrimFunc) -> tirx.PrimFunc:
 def _accurate_unless_ours(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """For functions that come with their threads, such as those of TVM's cache."""
     return func if CHOSEN in func.attrs else accurate_kernels(buildable(func))
+
+
+def _exact_fp8_unless_ours(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    return func if CHOSEN in func.attrs else with_exact_fp8(func)
 
 
 def _require_kernels(mod: tvm.IRModule) -> None:

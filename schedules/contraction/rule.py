@@ -16,6 +16,7 @@ from tirsched.schedules.core import blocks, code
 from tirsched.schedules.core.calibration import CONTRACTION
 from tirsched.schedules.core.declined import Declined, require
 from tirsched.schedules.core.driver import stream_scratch, with_host_code
+from tirsched.schedules.core.fp8 import NATIVE_ARCH, has_fp8
 from tirsched.schedules.core.rule import holding, sparing_the_model
 from tirsched.schedules.core.sampling import Sampler
 from tirsched.schedules.core.targets import gpu_for
@@ -40,6 +41,7 @@ class Contraction(dlight.ScheduleRule):
         if (gpu := gpu_for(target)) is None or not isinstance(func, tirx.PrimFunc):
             raise Declined("the rules need a PrimFunc, and sm_80 or newer")
         contraction = match_contraction(func)
+        require(gpu.arch >= NATIVE_ARCH or not has_fp8(func), "its fp8 needs sm_89 or newer")
         require(
             contraction.dtype in self.dtypes,
             "float32 products get tensor cores only with tf32=True",

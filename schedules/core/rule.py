@@ -24,6 +24,7 @@ from tirsched.schedules.core.choice import (
 )
 from tirsched.schedules.core.declined import Declined, Unsupported
 from tirsched.schedules.core.driver import with_host_code
+from tirsched.schedules.core.fp8 import NATIVE_ARCH, with_exact_fp8
 from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.core.labels import label_of
 from tirsched.schedules.core.log_format import encode
@@ -137,7 +138,10 @@ def realise(func: tirx.PrimFunc, choices: Sequence[Choice]) -> tirx.PrimFunc:
     if choices[0].branch.case.gpu.hopper:
         attributes |= _DEPENDENT_LAUNCH
         compile_wgmma_for_sm90a()
-    return blocks.with_body(func, with_host_code(blocks.sequence(body))).with_attr(attributes)
+    scheduled = blocks.with_body(func, with_host_code(blocks.sequence(body))).with_attr(attributes)
+    return (
+        scheduled if choices[0].branch.case.gpu.arch >= NATIVE_ARCH else with_exact_fp8(scheduled)
+    )
 
 
 def _first_to_hold(condition: tirx.Expr, earlier: Sequence[tirx.Expr]) -> tirx.Expr:

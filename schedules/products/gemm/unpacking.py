@@ -34,7 +34,8 @@ _LONGEST_RUN = 16  # of weights in one word
 def is_worth_unpacking(case: GemmCase) -> bool:
     gemm, product = case.gemm, case.gemm.product
     if gemm.weights.format.packed:  # mma.sync's warps cannot unpack while others multiply
-        computed = case.m > _MOST_PACKED and not case.gpu.hopper and gemm.counts is None
+        in_nibbles = gemm.weights.format.bits == 4 and gemm.counts is None
+        computed = in_nibbles and case.m > _MOST_PACKED and not case.gpu.hopper
     else:
         is_loaded = isinstance(product.w, ir.TensorLoad)
         is_whole = gemm.weights.values.same_as(product.w)
