@@ -49,7 +49,8 @@ class FakeGpu(Station):
     def tune(self, logs, trials, *workloads):
         sources = [parse_tunable(given) for given in workloads or [WORKLOAD]]
         return {
-            t.name: own for t, own in tune_at(self, sources, Path(logs), int(trials), 20).items()
+            t.name: min(own.values()) * 1e6
+            for t, own in tune_at(self, sources, Path(logs), int(trials), 20).items()
         }
 
 

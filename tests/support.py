@@ -289,3 +289,11 @@ def run_python(*arguments, **options):
         )
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-2000:]
     return result.stdout
+
+
+def one_in(count, values):
+    """CI has time for so few of `values`; the others are `slow`."""
+    return [
+        pytest.param(value, marks=[pytest.mark.slow] * (at % count > 0))
+        for at, value in enumerate(values)
+    ]

@@ -257,7 +257,7 @@ def test_through_the_pipeline_and_the_tuner(device):
 
     mod = relax_module(body, *((t.shape, str(t.dtype)[6:]) for t in (*operands, *others)))
     (task,) = tasks_of(parse_tunable(mod), H100)
-    assert "tirsched Flash" in tirsched.report(mod, H100) and task.candidates()
+    assert "tirsched Flash" in tirsched.report(mod, H100) and task.shortlist()
     if device == "cuda":
         out = relax_main(mod, device)(*(t.cuda() for t in (*operands, *others)))
         written.assert_right(-out, operands, others)

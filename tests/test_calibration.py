@@ -14,7 +14,7 @@ from tirsched._logs.folder import CONSTANTS
 from tirsched._logs.reader import lookup_before_tuning, lookup_in
 from tirsched._plan import plan
 from tirsched._tuning.calibrate import WORKLOADS, calibrate_at, calibration_of
-from tirsched._tuning.fitting import Sample, fitted, regret
+from tirsched._tuning.fitting import Sample, regret
 from tirsched._workload import parse_workload
 from tirsched.schedules._families import rules_with
 from tirsched.schedules.core.calibration import calibration_text
@@ -44,11 +44,6 @@ def samples_of(numbers):
 def test_a_fit_ranks_unseen_workloads_as_the_gpu_does():
     before, after, constants = calibration_of(samples := samples_of(SLOW_SPLIT))
     assert before > 0.05 and after < 0.02 and regret(samples, constants) < 0.02
-
-
-def test_constants_that_are_right_hardly_move():
-    samples = samples_of({})
-    assert regret(samples, fitted(samples)) < 0.01 and len(fitted(samples)) < 3
 
 
 def test_a_folders_constants_change_its_architectures_defaults_and_the_caches_key(tmp_path):

@@ -15,6 +15,7 @@ from support import (
     imported,
     relax_main,
     require_form,
+    slow_for_a100,
 )
 from torch.nn import functional as F
 from tvm import te, tirx, topi
@@ -175,7 +176,7 @@ def assert_exact(mod, case, dtype, target, device):
 
 
 @both_devices
-@both_targets
+@slow_for_a100
 @pytest.mark.parametrize("name", CASES)
 def test_each_contraction(name, target, device):
     sch = Contraction().apply(function(CASES[name]), target, False)

@@ -74,7 +74,9 @@ def test_links(page):
         if anchor:
             linked = page.parent / path if path else page
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings
+            ]
 
 
 @each_page

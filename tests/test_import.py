@@ -8,7 +8,7 @@ import re
 import opinfo
 import pytest
 import torch
-from support import ROOT, both_devices, builds_for_a_gpu, imported, relax_main
+from support import ROOT, both_devices, builds_for_a_gpu, imported, one_in, relax_main
 from torch.nn import functional as F
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils._pytree import tree_leaves
@@ -169,7 +169,7 @@ def test_the_manual_lists_what_imports():
 
 
 @both_devices
-@pytest.mark.parametrize("part", range(8))
+@pytest.mark.parametrize("part", one_in(2, range(8)))
 def test_pytorchs_own_samples(part, device):
     """`OPINFO_SAMPLES` sets how many are drawn in all, and `OPINFO_SEED` which."""
     pytest.importorskip("expecttest", reason="PyTorch's samples need expecttest")

@@ -19,6 +19,7 @@ from support import (
     cpu_kernel,
     kernel_on,
     nvcc_ptx,
+    one_in,
     planned,
     slow_for_a100,
 )
@@ -225,17 +226,14 @@ def replaced(mod, target):
     return {label.arguments["role"]: func for func, label in labels.items() if label}
 
 
-@each_use
+@pytest.mark.parametrize("use", one_in(2, USES))
 def test_plain_functions(use):
     options, steps, _ = USES[use]
     assert replaced(module(LLVM, **options), LLVM).keys() == {*ROLES}
     assert_like_stock(built(True, **options), tvm.cpu(), options, steps)
 
 
-@pytest.mark.parametrize(
-    "use",
-    [pytest.param(use, marks=[pytest.mark.slow] * (at % 3 > 0)) for at, use in enumerate(USES)],
-)
+@pytest.mark.parametrize("use", one_in(4, USES))
 @slow_for_a100
 def test_emulated_schedules(use, target):
     """The cache lives on the CPU, and calls back into the emulator."""
@@ -293,7 +291,7 @@ def test_only_copies_stay_stock_with_any_rotary_scaling(kind, rotary_dim):
 
 @both_devices
 @pytest.mark.parametrize("kind", [*SCALINGS, "longrope"])
-@pytest.mark.parametrize("rotary_mode", [0, 1])
+@pytest.mark.parametrize("rotary_mode", one_in(2, [1, 0]))
 def test_decoding_rotates_as_stock_does(kind, rotary_mode, device):
     """TVM can make no whole cache with longrope. The pages are a view, as with disaggregation."""
     scaling = {"rope_type": kind, "original_max_position_embeddings": 128}

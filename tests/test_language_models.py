@@ -83,7 +83,11 @@ def dequantized(checkpoint):
 
 @both_devices
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "mixtral-int4")) for n in MODELS]
+    "name",
+    [
+        pytest.param(n, marks=[pytest.mark.slow] * (n not in ("llama-int4", "mamba2")))
+        for n in MODELS
+    ],
 )
 def test_logits_on_random_weights(name, device):
     """The error may be twice that of transformers in float16, as the kernels' may."""

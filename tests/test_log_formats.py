@@ -15,6 +15,8 @@ from tirsched import schedules
 from tirsched._logs.reader import lookup_in
 from tirsched._plan import plan
 from tirsched._workload import parse_workload
+from tirsched.schedules.core.case import Branch
+from tirsched.schedules.core.choice import pinned, stored_choice
 from tirsched.schedules.core.log_format import encode, fields_of
 from tirsched.schedules.core.log_migration import read_choices
 
@@ -38,7 +40,8 @@ def test_a_folder_of_format_1_applies_through_our_lookup_and_through_its_traces(
 def migrated(text, target, problem, config):
     case = planned(parse_workload(text).func(), target).choices[0].branch.case
     stored = json.dumps({json.dumps(problem): json.dumps(config)})
-    return case, case.decode(read_choices(stored)[encode(case.problem)])
+    choice = stored_choice(Branch(None, case), pinned(read_choices(stored)))
+    return case, choice and choice.config
 
 
 GEMM = {"kind": "gemm", "m": 64, "n": 512, "k": 256, "dtype": "float16"}

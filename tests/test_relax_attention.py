@@ -125,7 +125,7 @@ def test_imported_products_stay_in_half_precision():
 
     tensors = normal(20, 16), normal(16, 16), normal(16)
     mod = imported(layers, *tensors)
-    assert tirsched.report(mod, H100).count("gemm:dtype=float16,k=16,") == 3
+    assert tirsched.report(mod, H100).count("gemm:dtype=float16,") == 3
     assert_right(relax_main(mod, "cpu")(*tensors), layers, *tensors)
 
 

@@ -1,5 +1,7 @@
 """Users' own fp8 and int4 products, which are known by their structure alone."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support import (
@@ -19,6 +21,7 @@ from tvm import relax, te, tirx, topi
 import tirsched
 from tirsched import relax_ops, schedules, tir_kernels
 from tirsched.schedules.core.log_format import encode
+from tirsched.schedules.products.gemm.problem import Fusion
 
 FP8 = "float8_e4m3fn"
 
@@ -77,7 +80,8 @@ def int4_product(level, m=20, n=72, k=256):
 
 
 def problem_of(func, target=H100):
-    return planned(func, target).choices[0].branch.case.problem
+    """Without its epilogue."""
+    return replace(planned(func, target).choices[0].branch.case.problem, fusion=Fusion())
 
 
 def assert_as_written(func, device, target, error):
