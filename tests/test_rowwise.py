@@ -229,3 +229,30 @@ def test_a_reduction_alone(shape, device):
         func = legalized(partial(reduce, axis=-1), shape, dtype="float32")
         guarded(kernel_on(device, func))(x, out := x.new_full(shape[:-1], torch.nan))
         torch.testing.assert_close(out, meaning(x.double(), -1).float())
+
+
+@both_devices
+@pytest.mark.parametrize("heads, dim, vector", [(4, 32, 8), (3, 48, 8), (5, 12, 2)])
+def test_a_norm_across_heads_with_their_rotation(heads, dim, vector, device):
+    rows, width, half = 3, heads * dim, dim // 2
+    x, weight, sines = (
+        te.placeholder(s, "float32") for s in ((rows, width), (width,), (rows, dim))
+    )
+    r = te.reduce_axis((0, width))
+    squares = te.compute((rows,), lambda i: te.sum(x[i, r] * x[i, r], r))
+
+    def rotated(h, i, d):
+        def normed(at):
+            return x[i, h * dim + at] * te.rsqrt(squares[i]) * weight[h * dim + at]
+
+        return normed(d) + sines[i, d] * tirx.if_then_else(
+            d < half, -normed(d + half), normed(d - half)
+        )
+
+    func = te.create_prim_func([x, weight, sines, te.compute((heads, rows, dim), rotated)])
+    assert planned(func).choices[0].branch.case.function.vector == vector
+    x, weight, sines, out = random_arguments(func, device=device)
+    guarded(kernel_on(device, func))(x, weight, sines, out)
+    y = (F.normalize(x.double()) * weight).view(rows, heads, dim).transpose(0, 1)
+    exact = y + sines * torch.cat([-y[..., half:], y[..., :half]], -1)
+    torch.testing.assert_close(out.double(), exact, rtol=1e-5, atol=1e-7)

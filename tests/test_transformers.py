@@ -175,10 +175,7 @@ def test_a_layer_takes_at_most_ten_launches_and_none_is_stock(name, form, side, 
     calls = launches(assert_as_close_as_eager(model, inputs, torch.bfloat16, device, dynamic))
     first, second = (at for at, (_, family) in enumerate(calls) if family == "Flash")
     assert {family for _, family in calls} == {"Flash", "GEMM", "RowWise"}
-    count = sum(count for count, _ in calls[first:second])
-    if (name, form, count) == ("olmo2", "eager", 11):
-        pytest.xfail("a norm across all heads is not fused with the rotary embedding")
-    assert count <= 10
+    assert sum(count for count, _ in calls[first:second]) <= 10
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,8 @@ def join_norms(graph: Graph) -> None:
     """Norms over whole parts of one product, as OLMo-2 has for Q and K, share a kernel."""
     for product in filter(is_product, graph.nodes):
         norms = [n for n in product.users if n.kernel.reductions and not n.kernel.is_product]
-        alone = all(t.node is product or t.is_early for n in norms for t in n.inputs)
+        others = {t for n in norms for t in n.inputs if t.node is not product and not t.is_early}
+        alone = all(others <= {*norm.inputs} for norm in norms)  # such as the angles' sines
         fused = graph.fused(norms, []) if len(norms) > 1 and alone else None
         if fused and graph.once(is_rowwise, fused.kernel):
             graph.replace(fused)

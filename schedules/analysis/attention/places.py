@@ -81,7 +81,13 @@ class Ranges:
     def doubts(self, load: ir.TensorLoad) -> list[Expr]:
         """What must hold for `load` to lie within its tensor, and is not known to."""
         pairs = zip(map(ex.i64, load.indices), map(ex.i64, load.source.shape), strict=True)
-        return [c for at, size in pairs for c in (at >= 0, at < size) if not self.proves(c)]
+        limits = (c for at, size in pairs for c in (at >= 0, at < size) if not self.proves(c))
+        return [c for c in limits if not (isinstance(c, tirx.LT) and self._by_parts(c.a, c.b))]
+
+    def _by_parts(self, at: Expr, size: Expr) -> bool:
+        """Whether `at` lies within a size such as batch times heads, which TVM cannot tell."""
+        count = ex.static(size.b) if isinstance(size, tirx.Mul) else None
+        return bool(count and count > 0) and self.proves(self.index(at // count) < size.a)
 
     def for_gpu(self, expr: Expr, rounded: bool = False) -> Expr:
         """Safe at any place in a tile, with accurate functions, and in int32 where that is enough.

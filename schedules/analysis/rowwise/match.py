@@ -67,6 +67,12 @@ class _Stages:
                 ex.substitute(index, {self.column: group * size + self.column}),
                 ex.i64(size),
             )
+        elif (heads := self._heads(outputs)) is not None:  # a row spans them all
+            size, count = self.width, self.rows.pop(heads)
+            index = ex.substitute(
+                index, {heads: self.column // size, self.column: self.column % size}
+            )
+            self.width = ex.simplify(count * size)
         writes = []
         for stage in outputs:
             own = index if ex.same(stage.buffer.shape, last.buffer.shape) else self._of_rows(stage)
@@ -96,6 +102,18 @@ class _Stages:
         sizes = {ex.static(math.prod(stage.reduce.values())) for stage in self.reductions.values()}
         size, width = (sizes.pop() if len(sizes) == 1 else None), ex.static(self.width)
         return size if size and width and size < width and width % size == 0 else 0
+
+    def _heads(self, outputs: list[Stage]) -> Var | None:
+        """The axis of rows that each reduction spans, if its result is then cut into heads."""
+        sizes = {ex.static(math.prod(stage.reduce.values())) for stage in self.reductions.values()}
+        size, width = (sizes.pop() if len(sizes) == 1 else None), ex.static(self.width)
+        if not size or not width or size <= width:
+            return None
+        loads = [
+            x for x in ex.loads(self.values[outputs[-1].buffer]) if x.source in self.reductions
+        ]
+        fitting = (axis for axis, count in self.rows.items() if ex.static(count * width) == size)
+        return next((axis for axis in fitting if not ex.used(loads, [axis])), None)
 
     def _of_rows(self, stage: Stage) -> list[Expr]:
         """The index of an output with one value for each row, such as a scale."""

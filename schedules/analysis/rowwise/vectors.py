@@ -108,14 +108,23 @@ class _Reader:
         index = [ex.simplify(ex.widened(self.lift(at, guard))) for at in load.indices]
         require(not ex.used(index, self.late), "an index depends on a reduction")
         if self.vector > 1 and ex.used(index, [self.column]):
-            first = ex.simplify(index[-1] - self.column)
-            require(not ex.used([*index[:-1], first], [self.column]), "a tensor is transposed")
+            *row, first = self._at_start_of_vector([*index[:-1], index[-1] - self.column])
+            require(not ex.used([*row, first], [self.column]), "a tensor is transposed")
             aligned = all(
                 self.analyzer.can_prove(n % self.vector == 0) for n in (first, tensor.shape[-1])
             )
             require(aligned, "a row does not start at a whole vector")
             require(str(tensor.dtype) in dtypes, "a row is not float16, bfloat16 or float32")
         return tirx.BufferLoad(tensor, index)
+
+    def _at_start_of_vector(self, index: list[Expr]) -> list[Expr]:
+        """Without the column, where it only tells vectors apart, as a head's number does."""
+        if not self.has_folds or not ex.used(index, [self.column]):
+            return index
+        first = index_var("vector") * self.vector
+        places = (ex.substitute(index, {self.column: first + at}) for at in range(self.vector))
+        each = [[ex.simplify(at) for at in place] for place in places]
+        return each[0] if all(ex.same(one, each[0]) for one in each) else index
 
     def _read(self, load: ir.TensorLoad, guard: Expr) -> Var:
         if not self._is_uniform(guard):  # the rest of it must then keep the load in bounds
