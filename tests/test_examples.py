@@ -13,12 +13,12 @@ from tirsched._targets import present_gpu
         ("relax_model", "300 tokens: right on cuda", "300 tokens: right on llvm"),
         ("tune_new_shape", "dlight", "needs a GPU"),
         ("attention_prefill", "77 tokens: right on cuda", "77 tokens: right on cpu"),
-        ("sparse_attention", "right on cuda", "right on cpu"),
-        ("alibi", "FlexAttention", "right on cpu"),
+        pytest.param("sparse_attention", "right on cuda", "right on cpu", marks=pytest.mark.slow),
+        pytest.param("alibi", "FlexAttention", "right on cpu", marks=pytest.mark.slow),
         ("paged_decode", "3]: right on cuda", "3]: right on cpu"),
-        ("low_precision", "int4 on cuda", "fp8 on cpu"),
+        pytest.param("low_precision", "int4 on cuda", "fp8 on cpu", marks=pytest.mark.slow),
         ("mamba2", "right on cuda", "right on cpu"),
-        ("grouped_gemm", "right on cuda", "right on llvm"),
+        pytest.param("grouped_gemm", "right on cuda", "right on llvm", marks=pytest.mark.slow),
     ],
 )
 def test_example(name, on_gpu, without):

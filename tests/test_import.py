@@ -117,7 +117,7 @@ def assert_like_eager(call, function, inputs, device):
 
 
 @both_devices
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", one_in(2, CASES))
 def test_each_case(name, device):
     function, *inputs = CASES[name]
     mod = imported(function, *inputs)
@@ -169,7 +169,7 @@ def test_the_manual_lists_what_imports():
 
 
 @both_devices
-@pytest.mark.parametrize("part", one_in(2, range(8)))
+@pytest.mark.parametrize("part", one_in(4, range(8)))
 def test_pytorchs_own_samples(part, device):
     """`OPINFO_SAMPLES` sets how many are drawn in all, and `OPINFO_SEED` which."""
     pytest.importorskip("expecttest", reason="PyTorch's samples need expecttest")

@@ -11,7 +11,7 @@ import tokenizers
 import torch
 import transformers
 import tvm
-from support import ROOT, both_devices, run_python, slow_for_a100
+from support import ROOT, both_devices, both_targets, run_python
 
 import tirsched
 from tirsched import tir_kernels
@@ -144,8 +144,9 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers():
         model.prefill([prompt * 10])
 
 
-@slow_for_a100
-@pytest.mark.parametrize("name", [pytest.param("llama", marks=pytest.mark.slow), "mamba2"])
+@pytest.mark.slow
+@both_targets
+@pytest.mark.parametrize("name", ["llama", "mamba2"])
 def test_the_models_build_on_our_rules(name, target):
     model = MODELS[name][1](target)
     report = tirsched.report(model.module, target).splitlines()

@@ -181,7 +181,12 @@ def test_a_layer_takes_at_most_ten_launches_and_none_is_stock(name, form, side, 
 @pytest.mark.parametrize(
     "name, kind, options",
     [
-        ("distilbert/distilgpt2", hf.AutoModelForCausalLM, {"use_cache": False}),
+        pytest.param(
+            "distilbert/distilgpt2",
+            hf.AutoModelForCausalLM,
+            {"use_cache": False},
+            marks=pytest.mark.slow,
+        ),
         ("sentence-transformers/all-MiniLM-L6-v2", hf.AutoModel, {}),
     ],
     ids=["distilgpt2", "MiniLM"],
