@@ -1,5 +1,6 @@
 """The manual's code runs, its links lead somewhere, and its tables are current."""
 
+import importlib
 import re
 import runpy
 import shlex
@@ -45,6 +46,7 @@ def check_command(line):
 @pytest.fixture
 def own_registries():
     """The architecture page adds a kernel."""
+    importlib.import_module("tirsched.torch_ops")  # or its operators would go with the copies
     with mock.patch.dict(KERNELS), mock.patch.dict(OPERATORS):
         yield
 

@@ -136,7 +136,7 @@ GRAPHS = {
     "head split": (lambda x, w: heads(F.linear(x, w)).contiguous(), [X, W], "GEMM"),
     "layer norm": (decomposed_layer_norm, [(B, S, 100), (B, S, 100), (100,)], "RowWise"),
     "kept residual": (lambda x, y, w: (x + y, rms(x + y, w)), [X, X, (64,)], "RowWise"),
-    "norm, then heads": (lambda x, w: heads(rms(x, w)) * 2, [X, (64,)], "RowWise RowWise"),
+    "norm, then heads": (lambda x, w: heads(rms(x, w)) * 2, [X, (64,)], "RowWise"),
     "reshape with a cast": (lambda x: x.view(B, S, 4, 16).float(), [X], "RowWise"),
     "transpose": (lambda x, y: x.mT + y, [X, (64, 1)], "RowWise"),
 }

@@ -108,7 +108,8 @@ class _Reader:
         index = [ex.simplify(ex.widened(self.lift(at, guard))) for at in load.indices]
         require(not ex.used(index, self.late), "an index depends on a reduction")
         if self.vector > 1 and ex.used(index, [self.column]):
-            *row, first = self._at_start_of_vector([*index[:-1], index[-1] - self.column])
+            beside = ex.simplify(index[-1] - self.column)
+            *row, first = self._at_start_of_vector([*index[:-1], beside])
             require(not ex.used([*row, first], [self.column]), "a tensor is transposed")
             aligned = all(
                 self.analyzer.can_prove(n % self.vector == 0) for n in (first, tensor.shape[-1])
