@@ -54,7 +54,9 @@ def emit(
         with roles.producer(), code.when(roles.warp == 0):
             loads.run(ex.i32(ctas))
         with roles.consumer():
-            _Consumer(stages, summary, roles.consumer_warp, store_slots).run()
+            consumer = _Consumer(stages, summary, roles.consumer_warp, store_slots)
+            with consumer.epilogue.maps.prefetched(roles.consumer_warp < 1):
+                consumer.run()
 
 
 class _Consumer:

@@ -30,7 +30,7 @@ class Chip:
     # What memory delivers between one kernel's last load and the next one's first. A longer
     # prefetch only competes with the real loads.
     pause_bytes: int = 4_400_000
-    long_pause_bytes: int = 12_000_000  # the same, while a few queries attend
+    long_pause_bytes: int = 26_000_000  # the same, while a few queries attend
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ class Gemv:
     # Memory idles while the last CTAs end. That tail grows with:
     tail_step_us: float = 0.14  # each step of a CTA
     tail_instructions_per_us: int = 940  # a thread's instructions
+    one_wave_tail_steps: int = 2  # only these count, where unpacking CTAs all start together
+    one_wave_fill: float = 0.85  # with fewer, some SMs take their fill and others stay empty
     tail_in_flight: float = 0.38  # the time of the loads in flight, of which this part shows
     tail_cta_bytes: float = 0.02  # the time of one CTA's weights in every SM, likewise
 
@@ -88,7 +90,9 @@ class Gemv:
 class Gemm:
     overlap: int = 6
     start_us: float = 2
-    cluster_us: float = 0.2  # more, for the launch of a cluster and its first barrier
+    exposed_start_us: float = 0.9  # more for the Hopper form, behind a kernel that hides none
+    partial_sums_us: float = 2.5  # the second kernel of a sum in parts
+    cluster_us: float = 0.5  # more, for the launch of a cluster and its first barrier
     load_cycles: int = 1100  # the latency of a load that misses L2
     unpacked_per_cycle: int = 40  # nibbles to 16 bits, at four instructions for each pair
     streaming_rows: int = 256  # up to here, the weights' bytes set the time
@@ -152,11 +156,14 @@ class Attention:
     launch_us: float = 3
 
     # The Ampere form:
+    mma_launch_us: float = 1.5
+    exposed_queries: float = 0.5  # the part of Q's and the result's traffic that nothing hides
     mma_slowdown: float = 1.5  # on Hopper, mma.sync reaches two thirds of wgmma's rate
     exposed_exps: float = 1.5  # the softmax's time likewise, which other resident CTAs hide
     barrier_cycles: int = 150  # of each step
     cta_cycles: int = 2000  # a CTA's start and end
     load_us: float = 0.75  # the latency of memory, while all SMs are reading
+    sm_bytes_per_us: int = 35_000  # the most that one SM reads, as in a last wave of a few CTAs
     busy_slots: float = 1.5  # slots that are being read on average, and so have no load in flight
     wave_us: float = 0.5  # idle between two waves
     drain: float = 0.33  # the part of the time of the loads in flight that shows at the end
@@ -164,6 +171,7 @@ class Attention:
     prefetch_us: float = 1  # what that many save
     merge_us: float = 2.5  # the second kernel of split-KV
     merge_part_us: float = 0.06  # and more, for each split
+    partial_bytes_per_us: float = 7e5  # and for several queries' records, out and back in
     cluster_merge_us: float = 1.8  # the same within a cluster
     eight_warps_us: float = 1.0  # more there, if so many warps must first add their sums up
 
@@ -176,6 +184,7 @@ class Attention:
     nodes_per_register: int = 4
     most_temporaries: int = 32
     bias_margin_registers: int = 8  # left free by a candidate with a bias
+    split_margin_registers: int = 16  # and by one that splits the keys
     interval_registers: int = 8  # to judge blocks by a mask's condition
 
 

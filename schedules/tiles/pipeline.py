@@ -44,16 +44,12 @@ class Pipeline:
         self.cta, self.stages, self.multicast_ctas = cta, stages, multicast_ctas
         self._full = cta.shared(barrier_bytes(stages), _BARRIER)
         self._free = self._full + stages * _BARRIER
-        with code.when(cta.thread < stages):
-            for first, arrivals in (
-                (self._full, producers),
-                (self._free, consumer_warps * multicast_ctas),
-            ):
-                code.ptx(
-                    "mbarrier.init.shared::cta.b64",
-                    u32(first + cta.thread * _BARRIER),
-                    u32(arrivals),
-                )
+        # With a lane for each barrier, ptxas would loop over the lanes, and fence in every turn.
+        with code.when(cta.thread < 1), code.unrolled(stages, "slot") as slot:
+            counts = (self._full, producers), (self._free, consumer_warps * multicast_ctas)
+            for first, arrivals in counts:
+                address = u32(first + slot * _BARRIER)
+                code.ptx("mbarrier.init.shared::cta.b64", address, u32(arrivals))
 
     def start(self) -> PipelineState:
         return PipelineState(self.stages)

@@ -90,7 +90,8 @@ class Tiling:
         """Tiles `first`, `first + stride` and so on; only the first if there is no stride."""
         row_tiles = ceil_div(self.rows, self.tile_rows)
         with _indices(first, stride, ex.i32(self.most_tiles)) as index:
-            b, within = code.divide(index, row_tiles * self.column_tiles)
+            alone, tiles = ex.static(self.batch) == 1, row_tiles * self.column_tiles
+            b, within = (ex.i32(0), index) if alone else code.divide(index, tiles)
             yield self._tile(b, within, row_tiles, 0, ex.i32(self.rows))
 
     def _tile(self, b: Expr, index: Expr, row_tiles: Value, first_row: Value, end: Expr) -> Tile:

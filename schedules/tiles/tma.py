@@ -1,9 +1,9 @@
 """Hopper's copy engine: whole tiles between a tensor and shared memory, clipped at its edges."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from tirsched.schedules.core.axes import Axes
 from tirsched.schedules.core.blocks import buffer
 from tirsched.schedules.core.code import Value
 from tirsched.schedules.core.driver import encode_tensor_map
-from tirsched.schedules.tiles.launch import Cta
+from tirsched.schedules.tiles.launch import Cta, one_lane
 from tirsched.schedules.tiles.shared import ITEM, SharedTile
 
 _MAX_RANK = 5
@@ -211,9 +211,23 @@ class StripStores:
     """Stores an epilogue's strips, with a map for each shape that occurs."""
 
     def __init__(self, cta: Cta, layout: Layout | None) -> None:
-        self._map_for = functools.cache(functools.partial(TensorMap, cta, layout))
+        self._cta, self._layout = cta, layout
+        self._maps: dict[tuple[int, int], TensorMap] = {}
+
+    @contextmanager
+    def prefetched(self, by_this_warp: Expr) -> Iterator[None]:
+        """Fetches the maps of the stores inside beforehand, or a kernel's end would wait for it."""
+        with code.recording() as body:
+            yield
+        with code.when(bool(self._maps) and by_this_warp), one_lane():
+            for tensor_map in self._maps.values():
+                tensor_map.prefetch_descriptor()
+        for statement in body:
+            code.emit(statement)
 
     def store(
         self, strip: SharedTile, row: Value, column: Value, others: Mapping[Var, Expr]
     ) -> None:
-        self._map_for(strip.rows, strip.columns).store(strip, row, column, others)
+        if (shape := (strip.rows, strip.columns)) not in self._maps:
+            self._maps[shape] = TensorMap(self._cta, self._layout, *shape)
+        self._maps[shape].store(strip, row, column, others)

@@ -99,7 +99,11 @@ class Kernel:
                     launch.sync_warp()
                     cta.sync_cluster()
             with self.roles.consumer():
-                self._consume()
+                slots = self.roles.consumer_warp * (_STORE_SLOTS * epilogue_store.SLOT_BYTES)
+                base = self.store_slots + slots
+                epilogue = Epilogue(self.gemm, self.tiling, cta, base, _STORE_SLOTS)
+                with epilogue.maps.prefetched(self.roles.consumer_warp < 1):
+                    self._consume(epilogue)
             if config.split > 1:  # a peer may still read this CTA's partial sums
                 cta.sync_cluster()
 
@@ -144,7 +148,9 @@ class Kernel:
         if config.prefetch:
             with code.when(self.roles.warp == 2), launch.one_lane():
                 self._prefetch_weights()
-        cta.await_previous_kernel(plainly_read(self.gemm))
+        launch.expose(self.gpu, plainly_read(self.gemm), cta.index | cta.thread)
+        if isinstance(self.tiling, GroupedTiling):  # its tiles follow from a tensor
+            cta.await_previous_kernel([])
         if config.trim and isinstance(self.tiling, GroupedTiling):
             self.stride = self.tiling.fewest_workers(self.clusters, cta.lane)
             self.first = code.select(
@@ -203,6 +209,9 @@ class Kernel:
             size = code.kept(
                 ex.i32(self.left_load.size(tile.row) + self.right_load.size(tile.column))
             )
+            # This always holds, but makes ptxas work out the tile's place before the wait.
+            with code.when(tirx.min(tile.row, tile.column) >= 0):
+                self.cta.await_previous_kernel([])
             with code.loop(count, "step", unroll=False) as step:
                 left, right = self._depths(first + step)
                 full = self.pipeline.producer_acquire(at, size)
@@ -218,6 +227,7 @@ class Kernel:
         loading = tirx.all(warp > 0, warp <= staged.warps)
         with code.when(loading), self.tiling.each(self.first, self.stride) as whole:
             tile, (first, count) = self._own(whole), self._steps(whole)
+            self.cta.await_previous_kernel([])
             with code.loop(count // staged.steps, "turn", unroll=False) as index:
                 with code.when(staged.warps == 1 or turn == warp):
                     staged.fill(self.pipeline, at, tile, first + index * staged.steps)
@@ -226,10 +236,9 @@ class Kernel:
                         at.advance()
                 code.assign(turn, code.select(turn == staged.warps, 1, turn + 1))
 
-    def _consume(self) -> None:
+    def _consume(self, epilogue: Epilogue) -> None:
         config, cta, warp = self.config, self.cta, self.roles.consumer_warp
-        slots = self.store_slots + warp * (_STORE_SLOTS * epilogue_store.SLOT_BYTES)
-        epilogue = Epilogue(self.gemm, self.tiling, cta, slots, _STORE_SLOTS)
+        cta.await_previous_kernel([])
         sums = wgmma.accumulator(config.rows // config.warpgroups, config.columns, warp, cta.lane)
         stages = self.pipeline, self.pipeline.start(), self.left, self.right, self.stage_bytes
         stream = mainloop.Stream(self.gemm, config, *stages, self.scales, warp // 4)
