@@ -18,6 +18,7 @@ from tirsched.schedules.core.labels import is_made_by
 from tirsched.schedules.core.rule import TemplateRule
 from tirsched.schedules.products.gemm.case import GemmCase
 from tirsched.schedules.products.gemm.description import Gemm
+from tirsched.schedules.products.gemm.long_sums import LongSumCase, best_parts
 from tirsched.schedules.products.gemm.unpacking import (
     MOST_STREAMED,
     UnpackingCase,
@@ -104,8 +105,12 @@ def _gemv_case(product: Product, rows: int, gpu: Gpu) -> GemvCase:
 def _by_gemm(gemm: Gemm, gpu: Gpu, lookup: Lookup) -> list[Branch]:
     def case(m: int, has_no_limit: bool = False, above: int = 0) -> GemmCase:
         plain = GemmCase(gemm, m, gpu, has_no_limit, above)
-        is_tuned = gemm.weights.format.packed and stored_choice(Branch(None, plain), lookup)
-        return UnpackingCase.of(plain) if is_worth_unpacking(plain) and not is_tuned else plain
+        if is_worth_unpacking(plain):
+            is_tuned = gemm.weights.format.packed and stored_choice(Branch(None, plain), lookup)
+            return plain if is_tuned else UnpackingCase.of(plain)
+        parts = best_parts(plain)
+        is_whole = parts == 1 or stored_choice(Branch(None, plain), lookup)
+        return plain if is_whole else LongSumCase.of(plain, parts)
 
     rows, given = gemm.product.rows.size, gemm.output.given
     groups = 1 if gemm.counts is None else int(gemm.product.batch.size)
