@@ -91,6 +91,6 @@ def test_only_a_long_build_shows_progress(quiet_seconds, shown, monkeypatch, cap
 @pytest.mark.parametrize("rows, bound", [(1, 1), (7, 8), (9000, 4096), (0, 4096)])
 def test_an_operator_builds_only_the_kernel_for_its_rows(rows, bound):
     whole = plan(tir_kernels.gemm(m=None, n=1024, k=1024), H100, no_logs)
-    part = whole.only(whole.branch_for([(rows, 1024), (1024, 1024)]))
+    part = whole.only(*whole.kernel_for([(rows, 1024), (1024, 1024)]))
     assert len(whole.choices) > 3
     assert [choice.branch.case.problem.m for choice in part.choices] == [bound]

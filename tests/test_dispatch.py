@@ -1,12 +1,14 @@
-"""A GEMM with a symbolic row count has a set of kernels, and each count gets the best of them."""
+"""A function of symbolic sizes has a set of kernels, and each call gets the best of them."""
 
 import statistics
+from dataclasses import replace
 
 import pytest
 import torch
 from support import A100, H100, both_devices, check, planned
 
 from tirsched import tir_kernels, torch_ops
+from tirsched._measure.checker import allowed_error, largest_error
 from tirsched._plan import plan
 from tirsched.schedules.core.choice import no_logs, pinned
 from tirsched.schedules.core.log_format import encode
@@ -19,7 +21,7 @@ COUNTS = [round(9 * 1.2**step) for step in range(38)]
 
 def regrets(chosen):
     for m in COUNTS:
-        choice = chosen.choices[chosen.branch_for([[m, K]])]
+        choice = chosen.choices[chosen.kernel_for([[m, K]])[0]]
         problem, gpu = choice.branch.case.problem, choice.branch.case.gpu
         own, best = choice.config, candidates(problem, m, gpu)[0]
         yield estimate_us(problem, m, own, gpu) / estimate_us(problem, m, best, gpu)
@@ -39,9 +41,61 @@ def test_a_record_keeps_its_whole_range():
     lookup = pinned({encode(tuned.problem): encode(config)})
     chosen = plan(tir_kernels.gemm(m=None, n=N, k=K), H100, lookup, built_on_use=True)
     own = [
-        m for m in range(200, 600) if chosen.choices[chosen.branch_for([[m, K]])].config == config
+        m
+        for m in range(200, 600)
+        if chosen.choices[chosen.kernel_for([[m, K]])[0]].config == config
     ]
     assert own == [*range(257, 513)]
+
+
+def test_a_tiny_product_and_a_large_batch_get_kernels_of_their_own():
+    chosen = plan(tir_kernels.gemm(m=None, n=128, k=64, batch=None), H100, no_logs, True)
+    tiny, many = (chosen.kernel_for([[batch, 400, 64]])[1] for batch in (2, 500))
+    assert (tiny.kind, many.kind) == ("mma", "wgmma") and many.columns == 128
+
+
+ATTENTION = {"heads": 24, "kv_heads": 8, "dim": 128, "batch": None, "q_len": None, "kv_len": None}
+CALLS = [(3, 37, 5009), (53, 93, 93), (65, 60, 60), (4, 2048, 2048), (2, 25, 955), (19, 2, 1844)]
+
+
+def attention_at(chosen, batch, q_len, kv_len):
+    return chosen.kernel_for([[batch, q_len, 24, 128], [batch, kv_len, 8, 128]])
+
+
+def test_attention_comes_near_each_calls_best_with_a_few_kernels():
+    chosen = plan(tir_kernels.attention(**ATTENTION), H100, no_logs, True)
+    lost = []
+    for call in CALLS:
+        at, config = attention_at(chosen, *call)
+        case = replace(chosen.choices[at].branch.case, batch=call[0], q_len=call[1], kv_len=call[2])
+        times = [case.estimate_us(one, case.gpu) for one in (config, *case.candidates())]
+        lost.append(times[0] / min(times))
+    assert statistics.geometric_mean(lost) < 1.1
+    growing = {attention_at(chosen, 3, length, length) for length in range(33, 5000, 7)}
+    assert 1 < len(growing) <= 8
+
+
+def test_a_record_and_a_fixed_split_keep_their_kernel_at_all_sizes():
+    func = tir_kernels.attention(**ATTENTION)
+    last = plan(func, H100, no_logs).choices[attention_at(planned(func), 4, 2048, 2048)[0]]
+    tuned = plan(func, H100, pinned({encode(last.branch.case.problem): encode(last.config)}), True)
+    fixed = plan(tir_kernels.attention(**ATTENTION, split=512), H100, no_logs, True)
+    for chosen in (tuned, fixed):
+        assert len({attention_at(chosen, *call) for call in CALLS[:4]}) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch, q_len, kv_len", CALLS)
+def test_attention_is_right_with_each_calls_kernel(batch, q_len, kv_len):
+    q = torch.randn(batch, q_len, 24, 128, device="cuda").half()
+    k, v = torch.randn(2, batch, kv_len, 8, 128, device="cuda").half()
+    exact, plain = (
+        torch.nn.functional.scaled_dot_product_attention(
+            *(t.to(dtype).transpose(1, 2) for t in (q, k, v)), enable_gqa=True
+        ).transpose(1, 2)
+        for dtype in (torch.float64, torch.float16)
+    )
+    assert largest_error(torch_ops.attention(q, k, v), exact) <= allowed_error(plain, exact)
 
 
 @pytest.mark.gpu

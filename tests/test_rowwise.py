@@ -172,7 +172,7 @@ def test_the_caches_rotary_embedding(device, spreads, monkeypatch):
     outputs = [qkv.new_full((9, heads, 32), torch.nan) for heads in (3, 1, 1)]
     few, many = (chosen := planned(func.with_attr("global_symbol", "main"))).choices
     assert (few.branch.case.function.vector, many.branch.case.function.vector) == (1, 8)
-    assert [chosen.branch_for([[tokens, 5, 32]]) for tokens in (9, 2000)] == [0, 1]
+    assert [chosen.kernel_for([[tokens, 5, 32]])[0] for tokens in (9, 2000)] == [0, 1]
     monkeypatch.setattr("tirsched.schedules.rowwise.rule._rotates", lambda _: spreads)
     kernel = kernel_on(device, chosen.func)
     kernel(qkv, positions, *outputs, 0)

@@ -71,7 +71,7 @@ def test_q4_weights_can_be_unpacked_in_registers(product, m, target, device):
     func, meaning = product(m, 72, 96)
     chosen = planned(func, target)
     shapes = [[19 if isinstance(n, tirx.Var) else int(n) for n in one.shape] for one in func.params]
-    case = chosen.choices[chosen.branch_for(shapes)].branch.case
+    case = chosen.choices[chosen.kernel_for(shapes)[0]].branch.case
     config = case.candidates()[1]
     assert case.explain(config)["weights"] == "unpacked in registers"
     assert_right(kernel_on(device, func, target, config), func, meaning, 19, device)

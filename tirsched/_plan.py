@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import tvm
 from tvm import tirx
@@ -25,20 +26,22 @@ class Plan:
     def scheduled(self) -> tirx.PrimFunc:
         return realise(self.func, self.choices).with_attr("tirx.is_scheduled", True)
 
-    def branch_for(self, shapes: Sequence[Sequence[int]]) -> int:
-        """Which choice's kernel runs on leading parameters of these shapes; the last if none."""
+    def kernel_for(self, shapes: Sequence[Sequence[int]]) -> tuple[int, Any]:
+        """The choice that runs on leading parameters of these shapes, and its configuration."""
         sizes = {
             size: ex.i64(value)
             for tensor, shape in zip(self.func.params, shapes, strict=False)
             for size, value in zip(tensor.shape, shape, strict=True)
             if isinstance(size, tirx.Var)
         }
-        conditions = (ex.substitute(choice.branch.condition, sizes) for choice in self.choices)
-        holding = (at for at, one in enumerate(conditions) if ex.static(ex.simplify(one)))
-        return next(holding, len(self.choices) - 1)
+        for at, choice in enumerate(self.choices):
+            if ex.static(ex.simplify(ex.substitute(choice.branch.condition, sizes))):
+                better = choice.source == "default" and choice.branch.case.default_at(sizes)
+                return at, better or choice.config
+        return at, choice.config  # the last, which then launches nothing
 
-    def only(self, branch: int) -> "Plan":
-        return replace(self, choices=[self.choices[branch]])
+    def only(self, branch: int, config: Any) -> "Plan":
+        return replace(self, choices=[replace(self.choices[branch], config=config)])
 
     def build(self) -> tvm.runtime.Executable:
         """Outside a `with target`, TVM compiles for the GPU that is present."""

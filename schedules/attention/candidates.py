@@ -18,7 +18,7 @@ from tirsched.schedules.attention.timing import (
     estimate_us,
 )
 from tirsched.schedules.core.calibration import ATTENTION
-from tirsched.schedules.core.hardware import Gpu
+from tirsched.schedules.core.hardware import MAX_THREAD_REGISTERS, Gpu
 from tirsched.schedules.tiles import wgmma
 from tirsched.schedules.tiles.roles import consumer_registers
 from tirsched.tir_kernels._attention.spec import SPLIT_UNIT
@@ -137,6 +137,9 @@ def candidates(problem: Problem, sizes: Sizes, gpu: Gpu) -> list[Config]:
     for config in blocks:
         if isinstance(config, Mma):
             if config.spread > occupancy(problem, sizes, config, gpu).ctas_per_sm:
+                continue
+            spare = MAX_THREAD_REGISTERS - registers(problem, config)
+            if config.spread and config.rows > 64 and spare < ATTENTION.split_margin_registers:
                 continue
             # With a symbolic batch the count of splits is not known, so splitting stays possible.
             effect = splits(problem, sizes, config, gpu) if problem.batch else config.spread

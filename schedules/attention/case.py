@@ -1,7 +1,7 @@
 """One attention kernel: its problem, its candidates, and the launches around it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +12,7 @@ from tvm import tirx
 from tirsched.schedules.analysis.attention.description import Description, Variant
 from tirsched.schedules.analysis.attention.places import HEAD, KEY
 from tirsched.schedules.analysis.attention.views import view_of
-from tirsched.schedules.attention import candidates, resources, tensors
+from tirsched.schedules.attention import candidates, dispatch, resources, tensors
 from tirsched.schedules.attention.copies import emit_copy
 from tirsched.schedules.attention.launches import Launches
 from tirsched.schedules.attention.problem import Config, ExtraRegisters, Mma, Problem, Sizes, Wgmma
@@ -201,6 +201,27 @@ class AttentionCase(Case[Config]):
 
     def estimate_us(self, config: Config, gpu: Gpu) -> float:
         return estimate_us(self.problem, self.sizes, config, gpu)
+
+    def default_at(self, sizes: Mapping[tirx.Var, tirx.Expr]) -> Config | None:
+        """Not for a cache, whose lengths are data, nor for a fixed order of summing."""
+        attention = self.attention
+        if attention.keys.is_ragged or attention.packed or attention.split:
+            return None
+        given = (ex.simplify(ex.substitute(size, sizes)) for size, _ in self._extents)
+        call = Sizes(*(max(int(size), 1) for size in given))
+        return dispatch.best_at(self.problem, self.sizes, call, self.gpu)
+
+    @property
+    def _extents(self) -> list[tuple[tirx.Expr, int]]:
+        attention = self.attention
+        extents = map(ex.i64, (attention.batch, attention.q_len, attention.capacity))
+        return [*zip(extents, self.sizes, strict=True)]
+
+    def typical_sizes(self) -> list[tuple[tirx.Expr, int]]:
+        """Random lengths or masks would say nothing of real ones, and a workspace is no result."""
+        attention = self.attention
+        by_data = attention.keys.is_ragged or attention.packed or self.problem.mask
+        return [] if by_data or "workspace" in attention else self._extents
 
     def stand_in(self) -> StandIn:
         """At the sizes that the candidates were ranked for, with options for its expressions."""

@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm.tirx import Expr
 
 from tirsched.schedules.attention.key_blocks import BlockRange
-from tirsched.schedules.attention.partials import COLUMNS, Partials, Piece
+from tirsched.schedules.attention.partials import AT_ONCE, COLUMNS, Partials, Piece
 from tirsched.schedules.attention.scheduler import TileScheduler
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
@@ -20,8 +20,8 @@ from tirsched.tir_kernels._attention.workspace import LEAST_KEYS, STATE_WORDS
 from tirsched.tir_kernels._indexing import as_divisor
 from tirsched.tir_kernels._integers import ceil_div, round_up
 
-_THREADS = 64
-_ROW_LANES = 4  # of a merging warp
+_THREADS = 128
+_FEWEST_LANES = 4  # of a merging warp, side by side
 
 
 @dataclass(frozen=True)
@@ -132,9 +132,13 @@ class Splits:
         return ex.i64(row) * ex.i64(self.count) + ex.i64(part)
 
     def emit_merge(self, gpu: Gpu) -> None:
-        """A warp takes 16 columns of a row."""
-        attention, width = self.scheduler.attention, COLUMNS * _ROW_LANES
-        across = ceil_div(attention.v_dim, width)
+        """A warp takes some columns of a row: as many as let it load all their records at once."""
+        attention, lanes = self.scheduler.attention, ex.i64(_FEWEST_LANES)
+        if not attention.split:  # whose order of summing must not depend on the count
+            for more in (8, 16, WARP):
+                lanes = code.select(self.count * more <= AT_ONCE * WARP, ex.i64(more), lanes)
+        lanes = code.on_host("row_lanes", ex.simplify(lanes)) if self.possible else lanes
+        across = ceil_div(attention.v_dim, width := COLUMNS * lanes)
         rows, warps = attention.tokens * attention.heads, _THREADS // WARP
         with (
             code.on_host_if(self.merged),
@@ -144,10 +148,11 @@ class Splits:
             offsets = [attention["q_offsets"]] if attention.packed else []
             cta.await_previous_kernel([*offsets, *self.scheduler.variant.tensors])
             warp = ex.i64(cta.index) * warps + ex.i64(cta.warp)
-            row, first = kept(warp // across), ex.i32(warp % across) * width
+            row, place = code.divide(warp, across)
+            row, first = ex.i64(row), place * ex.i32(width)
             with code.when(self._is_attended(row, rows)):
                 count, record = kept(ex.i32(self.count)), partial(self._record, row)
-                self.partials.merge(row, first, cta.lane, _ROW_LANES, count, record)
+                self.partials.merge(row, first, cta.lane, lanes, count, record)
 
     def _is_attended(self, row: Expr, rows: Expr) -> Expr:
         attention = self.scheduler.attention

@@ -15,7 +15,10 @@ from tirsched.tir_kernels._integers import ceil_div
 def estimate_us(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> float:
     chip, fit = gpu.fit.chip, gpu.fit.attention
     use, parts = occupancy(problem, sizes, config, gpu), splits(problem, sizes, config, gpu)
-    merge = (fit.merge_us + fit.merge_part_us * parts) * (parts > 1)
+    rows = sizes.batch * sizes.q_len * problem.heads
+    partial_bytes = 4 * rows * parts * problem.v_width * (sizes.q_len > 1)
+    merge = fit.merge_us + fit.merge_part_us * parts + partial_bytes / fit.partial_bytes_per_us
+    merge *= parts > 1
     if isinstance(config, Mma) and config.cluster > 1:
         merge = fit.cluster_merge_us + fit.eight_warps_us * (config.warp_keys > 4)
         parts = config.cluster
@@ -25,21 +28,14 @@ def estimate_us(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> flo
         core_cycles=gpu.tensor_cycles(2 * scores * (problem.width + problem.v_width)),
         exp_cycles=scores * (1 + problem.softcap) / chip.exps_per_cycle,  # a tanh costs one too
     )
+    keys = sizes.batch * problem.kv_heads * min(sizes.kv_len, parts * step.repeats * config.keys)
+    row_items = problem.dim + (problem.v_dim or problem.dim)
+    key_bytes, query_bytes = keys * row_items * problem.item_bytes, rows * row_items * 2
     if isinstance(config, Wgmma):
-        return _hopper_us(problem, config, use, step)
-    keys_read = (
-        sizes.batch * problem.kv_heads * min(sizes.kv_len, parts * step.repeats * config.keys)
-    )
-    return (
-        _ampere_us(
-            problem,
-            config,
-            use,
-            step,
-            keys_read * problem.item_bytes * (problem.dim + (problem.v_dim or problem.dim)),
-        )
-        + merge
-    )
+        memory = gpu.memory_us(key_bytes + query_bytes)
+        return fit.launch_us + max(_hopper_us(problem, config, use, step), memory)
+    own = _ampere_us(problem, config, use, step, key_bytes)
+    return fit.mma_launch_us + own + fit.exposed_queries * gpu.memory_us(query_bytes) + merge
 
 
 class _Step(NamedTuple):
@@ -69,7 +65,7 @@ def _hopper_us(problem: Problem, config: Wgmma, use: Occupancy, step: _Step) -> 
     between = fit.tile_cycles + fit.one_store_slot_cycles * (config.store_slots < 2)
     between += fit.one_q_stage_cycles * (config.q_stages + config.q_in_registers < 2)
     tiles = max(use.tiles / use.gpu.sms + fit.uneven_tiles, 1)
-    return _microseconds(use.gpu, tiles * (step.repeats * cycles + between)) + fit.launch_us
+    return _microseconds(use.gpu, tiles * (step.repeats * cycles + between))
 
 
 def _ampere_us(problem: Problem, config: Mma, use: Occupancy, step: _Step, moved: float) -> float:
@@ -88,6 +84,10 @@ def _ampere_us(problem: Problem, config: Mma, use: Occupancy, step: _Step, moved
     in_flight *= problem.item_bytes / 2
     latency = moved / in_flight * fit.load_us
     memory = overlapped(gpu.memory_us(moved), latency, power=fit.overlap)
+    if not problem.page and in_turn > 1:  # a cache's keys are shared out evenly
+        tile_bytes, last = moved / use.tiles, use.tiles - (in_turn - 1) * gpu.sms
+        alone = tile_bytes / fit.sm_bytes_per_us
+        memory += max(alone - gpu.memory_us(last * tile_bytes), 0)
     # A CTA's start and end are idle time, and so is the draining of what is in flight.
     ends = fit.wave_us * use.waves / at_once + fit.drain * gpu.memory_us(in_flight)
     missed = abs(config.prefetch * at_once - ATTENTION.prefetched_keys) / ATTENTION.prefetched_keys

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from tvm import s_tir, tirx
@@ -65,6 +65,10 @@ class Case(ABC, Generic[ConfigT]):
     def dealt(branches: "list[Branch]", most: int | None) -> "list[tuple[Branch, Any]]":
         """Better kernels than the defaults of these successive branches, for the same calls."""
         return []
+
+    def default_at(self, sizes: Mapping[tirx.Var, tirx.Expr]) -> ConfigT | None:
+        """A better default for a call of these sizes, where each kernel is built on first use."""
+        return None
 
     def estimate_us(self, config: ConfigT, gpu: Gpu) -> float:
         """By the time model, if its constants are among those of `gpu.fit`."""

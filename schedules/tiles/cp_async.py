@@ -70,7 +70,8 @@ class Pieces:
         """Starts filling the tile. What lies outside `source` becomes zero, and is never read."""
         for row, column, address in self.each(offset):
             if source.aligned:
-                _start_copy(address, source.element(row, column), source.has(row, column))
+                size = code.select(source.has(row, column), 16, 0)
+                start_piece(address, source.element(row, column), size)
             else:
                 values = [_element_or_zero(source, row, column + at) for at in range(PIECE)]
                 memory.store_shared(address, list(map(halves.join, values[::2], values[1::2])))
@@ -81,10 +82,12 @@ class Pieces:
         """`load` for rows that lie anywhere. All are located first, so that lookups overlap."""
         firsts = range(0, self.tile.rows, self.pass_rows)
         rows = [locate(self.row + first) for first in firsts]
+        # The rest of a line is another head's, whose CTA may need it only much later.
+        whole_lines = (ex.static(0 if columns is None else columns) or self.tile.columns) % 64 == 0
         for index, (_, column, address) in enumerate(self.each(offset)):
             row = rows[index // self.tile.panels]
             exists = ex.all_of([row.exists, columns is None or column < columns])
-            _start_copy(address, row.element(column), exists)
+            start_piece(address, row.element(column), code.select(exists, 16, 0), whole_lines)
 
     def store(self, target: GlobalTile, offset: Value = 0) -> None:
         for row, column, address in self.each(offset):
@@ -132,14 +135,13 @@ class Pipeline:
         return code.select(wraps, 0, self._offset + self._size)
 
 
-def start_piece(address: Expr, first: Expr, size: Value) -> None:
-    """Copies `size` bytes, and fills the rest of 16 with zeros."""
-    name = "cp.async.cg.shared.global.L2::128B"
+def start_piece(address: Expr, first: Expr, size: Value, whole_lines: bool = True) -> None:
+    """Copies `size` bytes, and fills the rest of 16 with zeros.
+
+    With `whole_lines`, L2 fetches all 128 bytes around them.
+    """
+    name = "cp.async.cg.shared.global" + ".L2::128B" * whole_lines
     code.ptx(name, ex.u32(address), tirx.address_of(first), 16, ex.u32(size))
-
-
-def _start_copy(address: Expr, first: Expr, exists: Expr) -> None:
-    start_piece(address, first, code.select(exists, 16, 0))
 
 
 def _element_or_zero(source: GlobalTile, row: Expr, column: Expr) -> Expr:

@@ -3,7 +3,7 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
 import torch
@@ -29,8 +29,8 @@ def compiled(
     if device.type not in ("cuda", "cpu"):
         raise ValueError(f"the tensors must be on a CUDA device or the CPU, got {device}")
     on_gpu = device.type == "cuda"
-    branch = _plan(kernel, arguments, device).branch_for(shapes) if on_gpu else 0
-    return _library(kernel, arguments, device, branch)
+    chosen = _plan(kernel, arguments, device).kernel_for(shapes) if on_gpu else (0, None)
+    return _library(kernel, arguments, device, *chosen)
 
 
 @functools.cache
@@ -43,9 +43,9 @@ def _plan(kernel: str, arguments: Fixed, device: torch.device) -> Plan:
 
 @functools.cache
 def _library(
-    kernel: str, arguments: Fixed, device: torch.device, branch: int
+    kernel: str, arguments: Fixed, device: torch.device, branch: int, config: Hashable
 ) -> Callable[..., None]:
-    part = _plan(kernel, arguments, device).only(branch) if device.type == "cuda" else None
+    part = _plan(kernel, arguments, device).only(branch, config) if device.type == "cuda" else None
     target = part.target if part else Target("llvm")
     facts: list[object] = [arguments, str(target)]
     if part:

@@ -19,11 +19,15 @@ _REPLAYS = 5
 _HEAVY_SECONDS = 150e-6  # such kernels lower the clocks, which then need a pause between runs
 
 
+@functools.cache  # each round comes back to each task
+def _incumbent(specimen: Specimen) -> tvm.runtime.Module:
+    lookup = pinned({specimen.problem: specimen.incumbent})
+    return plan(specimen.func(), Target(specimen.target), lookup).build().jit()
+
+
 class _Bench:
     def __init__(self, specimen: Specimen) -> None:
-        func, lookup = specimen.func(), pinned({specimen.problem: specimen.incumbent})
-        self._incumbent = plan(func, Target(specimen.target), lookup).build().jit()
-        call = self._incumbent["main"]
+        func, call = specimen.func(), _incumbent(specimen)["main"]
         if specimen.is_workload:
             self.checker = Checker(subject_for(parse_workload(specimen.source)))
         else:

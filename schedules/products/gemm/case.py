@@ -1,5 +1,6 @@
 """One kernel of a GEMM: its candidates, and its code."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
@@ -107,6 +108,14 @@ class GemmCase(Case[Config]):
             *((branch(own), config) for config, own in owned.items() if config != default),
             (branches[-1], default),
         ]
+
+    def default_at(self, sizes: Mapping[tirx.Var, tirx.Expr]) -> Config | None:
+        product = self.gemm.product
+        m, batch = (
+            int(ex.simplify(ex.substitute(axes.size, sizes)))
+            for axes in (product.rows, product.batch)
+        )
+        return dispatch.best_at(self.problem, m, batch, self.gpu) if self.problem.n else None
 
     def estimate_us(self, config: Config, gpu: Gpu) -> float:
         return estimate_us(self.problem, self.m, config, gpu)
