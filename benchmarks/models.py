@@ -64,7 +64,6 @@ CONFIGS = {
         initializer_range=0.02,
     ),
 }
-TUNED = "llama3-8b", "mamba2-2.7b", "llama3-8b-int4"
 NAMES = *CONFIGS, "llama3-8b-int4"
 ROUNDS, STEPS = 5, 16  # turns of each contender, and tokens decoded in a turn
 Row = dict[str, Any]

@@ -65,7 +65,7 @@ def ship(tuned: Path, folder: Path) -> None:
 
 
 def main() -> None:
-    from models import TUNED, module_of
+    from models import NAMES, module_of
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gpu", choices=NAMED, help="the folder of tuning_logs to replace")
@@ -80,7 +80,7 @@ def main() -> None:
     work = HERE.parent / "build" / f"{arguments.gpu}_logs"  # kept, so that a second run resumes
     work.mkdir(parents=True, exist_ok=True)
     texts = [text for text in rows_for(arguments.gpu) if arguments.only in text]
-    for model in (name for name in TUNED if arguments.only in name):
+    for model in (name for name in NAMES if arguments.only in name):
         texts.append(str(work / f"{model}.json"))
         Path(texts[-1]).write_text(tvm.ir.save_json(module_of(model)))
     if not texts:

@@ -43,7 +43,7 @@ def test_each_record_is_legal_for_a_row_or_a_model(name, monkeypatch):
     for config in models.CONFIGS.values():
         monkeypatch.setattr(config, "num_hidden_layers", 1)
     target, funcs = target_for(name), [parse_workload(text).func() for text in rows_for(name)]
-    funcs += [f for one in models.TUNED for f in kernels_of(models.module_of(one), target).values()]
+    funcs += [f for one in models.NAMES for f in kernels_of(models.module_of(one), target).values()]
     rules = rules_with(lookup_in(None))
     cases = [choice.branch.case for func in funcs for choice in choose(rules, func, target)]
     # A tree's attention has the plain one's key, and takes the nearest tile that fits it.

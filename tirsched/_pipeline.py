@@ -106,7 +106,7 @@ def apply_rules(
         reopen_scans(resolved),
     ]
     if gpu_for(resolved) is not None:
-        passes += [fuse_decoding(), mark_pauses()]
+        passes += [fuse_decoding(), mark_pauses(resolved)]
     if resolved.kind.name == "cuda":
         passes += [*_before_rules(resolved, first), _sparing_reshapes(_scheduling(rules))]
     return _under(resolved, passes, "tirsched.apply_rules")
@@ -169,7 +169,7 @@ def into_kernels(target: Target) -> tvm.transform.Pass:
         # Once a reshape is scheduled, TVM no longer sees that it can be a view, and copies.
         relax.transform.RewriteDataflowReshape(),
         relax.transform.DeadCodeElimination(),
-        mark_pauses(),
+        mark_pauses(target),
     ]
     return _under(target, passes, "tirsched.into_kernels")
 

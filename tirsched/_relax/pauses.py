@@ -1,41 +1,133 @@
-"""Marks the products that follow the paged cache's attention.
+"""Marks the GEMV that follows the paged cache's attention.
 
-Memory is nearly idle while one token attends, so such a GEMV prefetches more of its weights.
+Memory is nearly idle while one token attends. Such a GEMV starts early, and fetches its own weights
+and then the next GEMV's, which it takes as more parameters.
 """
 
-import tvm
-from tvm import ir, relax, tirx
-from tvm.relax.analysis import has_reshape_pattern
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
 
-from tirsched.schedules.analysis.product.description import AFTER_PAUSE
+import tvm
+from tvm import ir, relax, s_tir, tirx
+from tvm.relax.analysis import all_global_vars
+from tvm.target import Target
+
+from tirsched.schedules.analysis.product.description import AFTER_PAUSE, Rows
+from tirsched.schedules.analysis.product.match import match_product
+from tirsched.schedules.core import blocks
+from tirsched.schedules.core import expr as ex
+from tirsched.schedules.core.declined import Declined
+from tirsched.schedules.core.targets import gpu_for
+from tirsched.schedules.products.gemv.prefetch import weight_rows
 
 _ATTENTION = "vm.builtin.attention_kv_cache_attention_with_fused_qkv"
+_CALL_TIR = ir.Op.get("relax.call_tir")
+_Weights = list[tuple[relax.Expr, Rows]]
 
 
-def mark_pauses() -> tvm.transform.Pass:
+def mark_pauses(target: Target) -> tvm.transform.Pass:
     def run(mod: tvm.IRModule, ctx: tvm.transform.PassContext) -> tvm.IRModule:
-        follows: dict[ir.GlobalVar, bool] = {}  # at all of its calls
-        for func in mod.functions.values():
-            if isinstance(func, relax.Function):
-                _note_calls(mod, func, follows)
-        mod = mod.clone()
-        for name in (name for name, always in follows.items() if always):
-            mod[name] = mod[name].with_attr(AFTER_PAUSE, True)
-        return mod
+        gpu = gpu_for(target)
+        return _Marker(mod).result() if gpu and gpu.hopper else mod
 
     return tvm.transform.module_pass(run, opt_level=0, name="tirsched.mark_pauses")
 
 
-def _note_calls(mod: tvm.IRModule, func: relax.Function, follows: dict[ir.GlobalVar, bool]) -> None:
-    attended = set[relax.Expr]()
-    for binding in (binding for block in func.body.blocks for binding in block.bindings):
-        first, *rest = getattr(binding.value, "args", None) or [binding.value]
-        inputs = getattr(rest[0], "fields", ()) if rest else ()
-        reads = not attended.isdisjoint(inputs)
-        if isinstance(first, ir.GlobalVar) and isinstance(mod[first], tirx.PrimFunc):
-            if reads and has_reshape_pattern(mod[first]):
-                attended.add(binding.var)
-            else:
-                follows[first] = reads and follows.get(first, True)
-        elif first in attended or getattr(first, "global_symbol", "") == _ATTENTION:
-            attended.add(binding.var)
+class _Marker:
+    def __init__(self, mod: tvm.IRModule) -> None:
+        self._mod, self._builder = mod, relax.BlockBuilder(mod.clone())
+        self._weight_rows = functools.cache(lambda name: _weight_rows(mod[name]))
+        self._replaced = set[ir.GlobalVar]()
+
+    def result(self) -> tvm.IRModule:
+        called = set[ir.GlobalVar]()
+        for name, func in self._mod.functions_items():
+            if isinstance(func, relax.Function):
+                self._builder.update_func(name, func := self._rewritten(func))
+                called.update(all_global_vars(func))
+        mod = self._builder.get()
+        for name in self._replaced - called:
+            if "global_symbol" not in mod[name].attrs:
+                del mod[name]
+        return mod
+
+    def _rewritten(self, func: relax.Function) -> relax.Function:
+        given = {parameter: parameter for parameter in func.params}
+        for binding in (binding for block in func.body.blocks for binding in block.bindings):
+            if getattr(binding.value, "tuple_value", None) in given:
+                given[binding.var] = binding.value
+        marked = dict(call for block in func.body.blocks for call in self._marked(block, given))
+        if not marked:
+            return func
+        made = [
+            type(block)([marked.get(binding.var, binding) for binding in block.bindings])
+            for block in func.body.blocks
+        ]
+        body = relax.SeqExpr(made, func.body.body)
+        changed = relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs)
+        return self._builder.normalize(changed)
+
+    def _marked(
+        self, block: relax.BindingBlock, given: dict[relax.Var, relax.Expr]
+    ) -> Iterator[tuple[relax.Var, relax.VarBinding]]:
+        """`given` has the function's parameters and their items, which no kernel is writing."""
+        long = [binding for binding in block.bindings if not _is_brief(binding)]
+        for before, binding, after in zip(long, long[1:], [*long[2:], None], strict=False):
+            if _callee(before) == _ATTENTION and self._weights(binding, given):
+                theirs = self._weights(after, given) if after else []
+                yield binding.var, relax.VarBinding(binding.var, self._told(binding.value, theirs))
+
+    def _weights(self, binding: relax.Binding, given: dict[relax.Var, relax.Expr]) -> _Weights:
+        """Empty unless it calls a GEMV whose weights are all given."""
+        if getattr(binding.value, "op", None) != _CALL_TIR:
+            return []
+        name, inputs, *_ = binding.value.args
+        arguments = {
+            parameter: value if isinstance(value, ir.GenericConst) else given.get(value)
+            for parameter, value in zip(self._mod[name].params, inputs.fields, strict=False)
+        }
+        found = [(arguments[rows.matrix], rows) for rows in self._weight_rows(name)]
+        return [] if any(weight is None for weight, _ in found) else found
+
+    def _told(self, call: relax.Call, theirs: _Weights) -> relax.Call:
+        name, inputs, *rest = call.args
+        func, count = self._mod[name], len(inputs.fields)
+        more = {weight: rows.matrix for weight, rows in theirs}
+        added = [blocks.buffer("next_weights", one.shape, one.dtype) for one in more.values()]
+        parameters = [*func.params[:count], *added, *func.params[count:]]
+        runs = [[count + [*more].index(weight), rows.first, rows.count] for weight, rows in theirs]
+        told = tirx.PrimFunc(parameters, func.body, func.ret_type, func.attrs)
+        told = s_tir.renew_defs(told.with_attr(AFTER_PAUSE, runs).without_attr("global_symbol"))
+        callee = self._builder.add_func(told, f"{name.name_hint}_early")
+        self._replaced.add(name)
+        arguments = [callee, relax.Tuple([*inputs.fields, *more]), *rest]
+        return relax.Call(call.op, arguments, call.attrs, call.ty_args)
+
+
+def _callee(binding: relax.Binding) -> str:
+    """The name of a function of the runtime, if it calls one."""
+    return getattr((getattr(binding.value, "args", None) or [None])[0], "global_symbol", "")
+
+
+def _is_brief(binding: relax.Binding) -> bool:
+    """Whether it reads little more than it writes, as a view, a norm or a residual does."""
+    if getattr(binding.value, "op", None) != _CALL_TIR:
+        return not _callee(binding) and "inplace" not in str(getattr(binding.value, "op", ""))
+    return sum(map(_elements, binding.value.args[1].fields)) <= 4 * _elements(binding.var)
+
+
+def _elements(value: relax.Expr) -> int:
+    """Of a tensor or a tuple of them. A symbolic size counts as 1."""
+    types = getattr(value.ty, "fields", [value.ty])
+    shapes = (getattr(getattr(one, "shape", None), "values", ()) for one in types)
+    return sum(math.prod(ex.static(size) or 1 for size in shape) for shape in shapes)
+
+
+def _weight_rows(func: tirx.PrimFunc) -> list[Rows]:
+    """Empty unless it is a product that reads its weights row by row."""
+    if AFTER_PAUSE not in func.attrs and not func.attrs.get("tirx.is_scheduled"):
+        with contextlib.suppress(Declined):
+            return weight_rows(match_product(func))
+    return []

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr, Stmt, Var
@@ -13,7 +14,19 @@ from tirsched.schedules.core.accuracy import accurate
 from tirsched.schedules.core.axes import Axes, Index
 from tirsched.schedules.core.runs import Run, run_along
 
-AFTER_PAUSE = "tirsched.after_pause"  # a function's attribute, for `Product.follows_pause`
+# A function's attribute, for `Product.follows_pause`. It lists the `next_weights`, with each matrix
+# as its place among the parameters.
+AFTER_PAUSE = "tirsched.after_pause"
+
+
+class Rows(NamedTuple):
+    matrix: Buffer
+    first: int
+    count: int
+
+    @property
+    def row_bytes(self) -> int:
+        return int(self.matrix.shape[1]) * ex.item_bytes(str(self.matrix.dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +85,9 @@ class Product(Output):
     gate: tuple[Var, Expr] | None = None
     # Reductions along a single row that `x` uses, as a norm does. Each may use those before it.
     folds: tuple[Fold, ...] = ()
-    # Whether memory has little to do while the previous kernel runs.
+    # Whether the previous kernel leaves memory nearly idle, and no kernel is writing the weights.
     follows_pause: bool = False
+    next_weights: tuple[Rows, ...] = ()  # what the next kernel will read
 
     @property
     def inputs(self) -> list[Buffer]:

@@ -6,7 +6,7 @@ import tvm
 from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
-from tirsched.schedules.analysis.product.description import AFTER_PAUSE, Product
+from tirsched.schedules.analysis.product.description import AFTER_PAUSE, Product, Rows
 from tirsched.schedules.analysis.product.factors import factors_of
 from tirsched.schedules.analysis.product.prologue import Prologue
 from tirsched.schedules.analysis.stages import (
@@ -90,7 +90,9 @@ def match_product(func: tirx.PrimFunc) -> Product:
             only_x and not rows.extents and not batch.extents, "it is not one sum over one axis"
         )
         require_plain_reads(func, [fold.term for fold in folds], output.buffer)
-    rest = (*func.params,), gate, (*folds,), AFTER_PAUSE in (func.attrs or {})
+    told = (func.attrs or {}).get(AFTER_PAUSE)
+    theirs = (Rows(func.params[int(at)], int(first), int(count)) for at, first, count in told or ())
+    rest = (*func.params,), gate, (*folds,), told is not None, (*theirs,)
     return Product(*axes, total, result, output.buffer, out_index, x, w, *rest)
 
 

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tirsched.schedules.core.calibration import GEMV, overlapped
 from tirsched.schedules.core.hardware import STATIC_SHARED, WARP, Gpu
@@ -24,7 +24,7 @@ from tirsched.schedules.tiles.formats.q4 import Q4
 from tirsched.tir_kernels._integers import ceil_div
 
 _TYPICAL_N, _TYPICAL_BATCH = 16384, 4  # stand in for symbolic sizes
-_MOST_THREADS, _MOST_TILES = 1024, 16
+_MOST_THREADS, _MOST_TILES, _MOST_TURNS = 1024, 16, 32
 _BURST_BYTES = 64  # the least that memory sends
 _SCALE_BYTES = 2 / 32  # a weight's part of a typical scale
 
@@ -130,14 +130,17 @@ def _can_prefetch(problem: Problem, gpu: Gpu) -> bool:
     return gpu.hopper and problem.layout == "nk" and not problem.gathered
 
 
-def _diagonals(problem: Problem) -> Iterator[Diagonal]:
+def _diagonals(problem: Problem, gpu: Gpu) -> Iterator[Diagonal]:
     packed = problem.weights.packed
     aheads = [2] if problem.folds else [1, 2] if packed else [1, 2, 4]
     unrolls = [1] if packed else [1, 2]
-    for ahead, turns, unroll in itertools.product(aheads, (1, 2, 4, 8, 16), unrolls):
-        registers = diagonal.registers(problem, ahead, unroll)
-        for prefetch in {0, 1, 1 if packed else ahead}:
-            yield Diagonal(turns, ahead, prefetch, registers, unroll)
+    for ahead, unroll in itertools.product(aheads, unrolls):
+        short = Diagonal(1, ahead, 0, diagonal.registers(problem, ahead, unroll), unroll)
+        use = footprint(problem, short, gpu).occupancy
+        one_wave = min(ceil_div(use.tiles, max(use.slots, 1)), _MOST_TURNS)
+        for turns in sorted({1, 2, 4, 8, 16, one_wave}):
+            for prefetch in {0, 1, 1 if packed else ahead}:
+                yield replace(short, turns=turns, prefetch=prefetch)
 
 
 def _stationary(problem: Problem, gpu: Gpu) -> Iterator[Stationary]:
@@ -152,7 +155,7 @@ def _layouts(problem: Problem, gpu: Gpu) -> Iterator[Config]:
     """The register caps are the lowest at which ptxas does not spill."""
     twos = [1, 2, 4, 8, 16, 32]
     if problem.weights.packed or not problem.is_plain:
-        yield from _diagonals(problem)
+        yield from _diagonals(problem, gpu)
     if problem.m > 1:
         yield from _stationary(problem, gpu)
     for warps, tiles, unroll, prefetch in itertools.product(twos, twos[:3], twos[:4], (0, 1)):
@@ -216,6 +219,9 @@ def estimate_us(problem: Problem, config: Config, gpu: Gpu) -> float:
     rows_in_flight = 2 * config.ahead if isinstance(config, Diagonal) else cta.columns
     in_flight = min(use.tiles, use.slots) * rows_in_flight * min(cta.step_depth, problem.k)
     tail = fit.tail_step_us * cta.steps + cta.instructions / fit.tail_instructions_per_us
+    is_full_wave = GEMV.one_wave_fill * use.slots < use.tiles <= use.slots
+    if isinstance(config, Diagonal) and problem.weights.packed and is_full_wave:
+        tail *= min(fit.one_wave_tail_steps / cta.steps, 1)
     tail += fit.tail_in_flight * in_flight * weight_us
     tail += fit.tail_cta_bytes * gpu.sms * cta.columns * problem.k * weight_us
     between_waves = fit.wave_us * use.waves / use.ctas_per_sm

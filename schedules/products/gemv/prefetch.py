@@ -1,19 +1,21 @@
-"""Moves the first CTAs' first weights into L2 while the previous kernel is still finishing."""
+"""Moves the first weights into L2 while the previous kernel is still finishing."""
+
+from collections.abc import Sequence
 
 from tvm import tirx
 from tvm.tirx import Expr
 
-from tirsched.schedules.analysis.product.description import Product
+from tirsched.schedules.analysis.product.description import Product, Rows
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.calibration import CHIP
 from tirsched.schedules.core.code import Value
-from tirsched.schedules.core.hardware import WARP
 from tirsched.schedules.core.runs import VECTOR_BYTES, run_along
 from tirsched.schedules.products.gemv.weights import Columns, direct_weights
 from tirsched.schedules.tiles import memory
 from tirsched.schedules.tiles.formats.dense import Dense
 from tirsched.schedules.tiles.formats.format import Factor
+from tirsched.tir_kernels._integers import ceil_div
 
 _EARLY_CTAS = 64  # these are sure to start before the previous kernel has ended
 
@@ -22,9 +24,8 @@ def prefetch_weights(
     product: Product, cta: Expr, b: Expr, first_column: Expr, columns: int, depth: int, thread: Expr
 ) -> None:
     """The first `depth` weights, with their scales, of `columns` columns: one thread for each."""
-    count = ex.static(product.columns.size)
-    if product.follows_pause and count and not product.batch.extents:
-        return _prefetch_through_pause(product, count, cta, thread)
+    if product.follows_pause and weight_rows(product):
+        return _prefetch_through_pause(product, cta, thread)
     parts = _pieces(product, depth)
     if column_bytes := sum(size for _, size in parts[0][1]):
         early = ex.i64(cta) < CHIP.pause_bytes // (columns * column_bytes)
@@ -32,17 +33,40 @@ def prefetch_weights(
             _prefetch(product, parts, b, first_column + thread)
 
 
-def _prefetch_through_pause(product: Product, count: int, cta: Expr, thread: Expr) -> None:
-    """More than the resident CTAs will read, so the first CTAs fetch for the later ones too."""
-    parts = _pieces(product, product.k)
-    if column_bytes := sum(size for _, size in parts[0][1]):
-        count, warp = min(count, CHIP.long_pause_bytes // column_bytes), ex.i32(thread) // WARP
-        first = ex.i32(thread) % WARP * _EARLY_CTAS + ex.i32(cta)
-        with code.when(tirx.all(cta < _EARLY_CTAS, warp < 1)):
-            column = code.variable("column", first)
-            with code.repeat_while(column < count):
-                _prefetch(product, parts, 0, column)
-                code.assign(column, column + WARP * _EARLY_CTAS)
+def _prefetch_through_pause(product: Product, cta: Expr, thread: Expr) -> None:
+    """More than the resident CTAs will read: the first fetch for all, and for the next kernel."""
+    budget = CHIP.long_pause_bytes
+    with code.when(tirx.all(cta < _EARLY_CTAS, thread < 1)):
+        for runs in weight_rows(product), product.next_weights:
+            _prefetch_rows(runs, budget, ex.i32(cta))
+            budget -= _bytes(runs)
+
+
+def weight_rows(product: Product) -> list[Rows]:
+    """The weights and scales of the first run of columns, if a column is a row of each."""
+    weights, count = direct_weights(product), ex.static(product.columns.size)
+    if not weights or not count or product.batch.extents or len(product.columns.extents) != 1:
+        return []
+    (column,), part, found = product.columns.extents, weights.parts[0], []
+    for load in ex.loads([[factor.values, factor.scales] for factor in part.factors]):
+        first = ex.static(ex.simplify(load.indices[0] - column))
+        if len(load.indices) == 2 and first is not None:
+            found.append(Rows(load.source, first, part.end or count))
+    return [rows for rows in found if rows.row_bytes % VECTOR_BYTES == 0]
+
+
+def _bytes(runs: Sequence[Rows]) -> int:
+    return sum(rows.count * rows.row_bytes for rows in runs)
+
+
+def _prefetch_rows(runs: Sequence[Rows], budget: int, cta: Expr) -> None:
+    """A CTA's part of the same leading share of each run."""
+    for rows in runs:
+        if (count := min(rows.count * budget // _bytes(runs), rows.count)) > 0:
+            each = ceil_div(count, _EARLY_CTAS)
+            with code.when((row := cta * each) < count):
+                size = code.kept(tirx.min(count - row, each) * rows.row_bytes)
+                memory.prefetch(rows.matrix[rows.first + row, 0], size)
 
 
 def _pieces(product: Product, depth: int) -> list[tuple[Columns, list[tuple[Expr, int]]]]:
