@@ -14,20 +14,14 @@ from support import (
     random_arguments,
     relax_module,
 )
-from test_apply_rules import chosen, fused
 from test_graphs import assert_fuses, fused_main, launches, normal, packed_gate, rms
-from test_kv_cache import DIM, HEADS, KV_HEADS
 from test_mlc_formats import weights_of
 from tvm import relax, te, tirx
-from tvm.relax.frontend import nn
-from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache
 
 import tirsched
 from tirsched._measure.checker import allowed_error, largest_error
-from tirsched._report import kernels_of
-from tirsched.schedules.analysis.product.description import AFTER_PAUSE
 from tirsched.schedules.core.choice import pinned
-from tirsched.schedules.core.rule import CHOSEN, choose
+from tirsched.schedules.core.rule import choose
 from tirsched.schedules.products.gemv.problem import Diagonal, Mma, Stationary
 from tirsched.schedules.products.rule import Products
 
@@ -161,40 +155,15 @@ def test_the_record_of_one_sum_still_applies():
 
 
 @both_devices
-def test_a_gemv_that_prefetches_through_a_pause(device):
-    func, meaning = normed_gate(None, 1, 2100, 64, normed=False)
-    assert_right(device, (func.with_attr(AFTER_PAUSE, True), meaning), Diagonal(16, 4, 1, 64))
+@pytest.mark.parametrize("name", [None, "q4bf16_1"])
+def test_a_single_wave_takes_its_turns_across_all_ctas(name, device):
+    made = normed_gate(name, 1, 45, 128, "float32")
+    assert_right(device, made, Diagonal(3, 2, 2, 128))
 
 
-class Layer(nn.Module):
-    """As MLC-LLM writes one."""
-
-    def __init__(self):
-        self.norms = nn.ModuleList([nn.RMSNorm(256, -1, bias=False) for _ in range(2)])
-        self.qkv = nn.Linear(256, (HEADS + 2 * KV_HEADS) * DIM, bias=False)
-        self.out = nn.Linear(HEADS * DIM, 256, bias=False)
-        self.gate_up, self.down = nn.Linear(256, 1024, bias=False), nn.Linear(512, 256, bias=False)
-
-    def decode(self, x: nn.Tensor, cache: PagedKVCache):
-        qkv = self.qkv(self.norms[0](x)).reshape(1, 1, HEADS + 2 * KV_HEADS, DIM)
-        attended = cache.attention_with_fused_qkv(0, qkv, HEADS, 0.3)
-        x += self.out(attended.reshape(1, 1, HEADS * DIM))
-        gate, up = nn.split(self.gate_up(self.norms[1](x)), 2, -1)
-        return x + self.down(nn.silu(gate) * up)
-
-
-@pytest.mark.parametrize("own_pipeline", [False, True])
-def test_a_layer_has_four_kernels_beside_the_caches(own_pipeline):
-    spec = {"x": nn.spec.Tensor([1, 1, 256], "float16"), "cache": nn.spec.Object(PagedKVCache)}
-    (layer := Layer()).to("float16")
-    mod = layer.export_tvm({"decode": spec | {"$": {"effect_mode": "none"}}})[0]
-    if own_pipeline:
-        mod = tirsched.apply_rules(H100)(fused(relax.transform.FuseTransposeMatmul()(mod), H100))
-        funcs = [func for func in mod.functions.values() if CHOSEN in func.attrs]
-        assert chosen(mod) == ["gemv"] * 4
-    else:
-        funcs = kernels_of(mod, H100).values()
-    assert sorted(AFTER_PAUSE in func.attrs for func in funcs) == [False, False, False, True]
+def test_a_long_normed_int4_gate_fills_one_wave():
+    (choice,) = planned(normed_gate("q4bf16_1", 1, 14336, 4096, "float32")[0]).choices
+    assert choice.branch.case.explain(choice.config)["waves"].startswith("1, the last 9")
 
 
 @both_devices

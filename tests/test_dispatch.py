@@ -68,7 +68,8 @@ def test_attention_comes_near_each_calls_best_with_a_few_kernels():
     for call in CALLS:
         at, config = attention_at(chosen, *call)
         case = replace(chosen.choices[at].branch.case, batch=call[0], q_len=call[1], kv_len=call[2])
-        times = [case.estimate_us(one, case.gpu) for one in (config, *case.candidates())]
+        general = chosen.choices[at].branch.case.candidates()
+        times = [case.estimate_us(one, case.gpu) for one in (config, *general)]
         lost.append(times[0] / min(times))
     assert statistics.geometric_mean(lost) < 1.1
     growing = {attention_at(chosen, 3, length, length) for length in range(33, 5000, 7)}

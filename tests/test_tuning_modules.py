@@ -87,6 +87,22 @@ def test_a_function_is_measured_with_its_epilogue_and_recorded_apart_from_the_pl
     }
 
 
+def soft_attention(q, k, v):
+    scores = relax.op.matmul(q, relax.op.permute_dims(k, [0, 1, 3, 2]))
+    return relax.op.matmul(relax.op.nn.softmax(relax.op.tanh(scores)), v)
+
+
+def own_attention(length):
+    return relax_module(soft_attention, *[((2, 4, length, 64), "float16")] * 3)
+
+
+@pytest.mark.parametrize("length", [200, tvm.tirx.Var("length", "int64")], ids=str)
+def test_a_users_attention_is_measured_with_its_own_score(length):
+    tasks = tasks_of(parse_tunable(own_attention(length)), H100)
+    assert tasks and all("tanh" in str(task.specimen.func()) for task in tasks)
+    assert not any(task.specimen.is_workload for task in tasks)
+
+
 def test_trials_go_where_the_time_is():
     slow, quick = tasks = tasks_of(parse_tunable(feed_forward(100)), H100)
     assert allotted(tasks, {slow: 8e-6, quick: 2e-6}, 32) == {slow: 32, quick: 8}
@@ -145,3 +161,10 @@ def test_a_module_is_tuned_on_the_gpu(tmp_path, rows):
     times = tirsched.tune(feed_forward(rows), tmp_path, trials=2)
     assert len(times) == 2 and all(0 < microseconds < 100 for microseconds in times.values())
     assert all(record.seconds < 1 for record in read_records(tmp_path))
+
+
+@pytest.mark.gpu
+def test_a_users_attention_is_tuned_on_the_gpu(tmp_path):
+    (microseconds,) = tirsched.tune(own_attention(200), tmp_path, trials=2).values()
+    assert 0 < microseconds < 100
+    assert [record.seconds < 1 for record in read_records(tmp_path)] == [True, True]

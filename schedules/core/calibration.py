@@ -31,6 +31,7 @@ class Chip:
     # prefetch only competes with the real loads.
     pause_bytes: int = 4_400_000
     long_pause_bytes: int = 26_000_000  # the same, while a few queries attend
+    inter: int = 1
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Gemv:
 class Gemm:
     overlap: int = 6
     start_us: float = 2
-    exposed_start_us: float = 0.9  # more for the Hopper form, behind a kernel that hides none
+    exposed_start_us: float = 1.2  # more for the Hopper form, behind a kernel that hides none
     partial_sums_us: float = 2.5  # the second kernel of a sum in parts
     cluster_us: float = 0.5  # more, for the launch of a cluster and its first barrier
     load_cycles: int = 1100  # the latency of a load that misses L2

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import tvm
 from tvm import ir, relax, s_tir, tirx
-from tvm.relax.analysis import all_global_vars
+from tvm.relax.analysis import all_global_vars, all_vars
 from tvm.target import Target
 
 from tirsched.schedules.analysis.product.description import AFTER_PAUSE, Rows
@@ -23,7 +23,7 @@ from tirsched.schedules.core.targets import gpu_for
 from tirsched.schedules.products.gemv.prefetch import weight_rows
 
 _ATTENTION = "vm.builtin.attention_kv_cache_attention_with_fused_qkv"
-_CALL_TIR = ir.Op.get("relax.call_tir")
+_CALL_TIR, _RESHAPE = ir.Op.get("relax.call_tir"), ir.Op.get("relax.reshape")
 _Weights = list[tuple[relax.Expr, Rows]]
 
 
@@ -54,10 +54,7 @@ class _Marker:
         return mod
 
     def _rewritten(self, func: relax.Function) -> relax.Function:
-        given = {parameter: parameter for parameter in func.params}
-        for binding in (binding for block in func.body.blocks for binding in block.bindings):
-            if getattr(binding.value, "tuple_value", None) in given:
-                given[binding.var] = binding.value
+        given = _given(func)
         marked = dict(call for block in func.body.blocks for call in self._marked(block, given))
         if not marked:
             return func
@@ -72,24 +69,20 @@ class _Marker:
     def _marked(
         self, block: relax.BindingBlock, given: dict[relax.Var, relax.Expr]
     ) -> Iterator[tuple[relax.Var, relax.VarBinding]]:
-        """`given` has the function's parameters and their items, which no kernel is writing."""
         long = [binding for binding in block.bindings if not _is_brief(binding)]
         for before, binding, after in zip(long, long[1:], [*long[2:], None], strict=False):
-            if _callee(before) == _ATTENTION and self._weights(binding, given):
-                theirs = self._weights(after, given) if after else []
-                yield binding.var, relax.VarBinding(binding.var, self._told(binding.value, theirs))
+            if _callee(before) == _ATTENTION and self._weights(binding):
+                theirs = [(given.get(w, w), rows) for w, rows in self._weights(after)]
+                ready = [pair for pair in theirs if given.keys() >= set(all_vars(pair[0]))]
+                yield binding.var, relax.VarBinding(binding.var, self._told(binding.value, ready))
 
-    def _weights(self, binding: relax.Binding, given: dict[relax.Var, relax.Expr]) -> _Weights:
-        """Empty unless it calls a GEMV whose weights are all given."""
-        if getattr(binding.value, "op", None) != _CALL_TIR:
+    def _weights(self, binding: relax.Binding | None) -> _Weights:
+        """Empty unless it calls a product."""
+        if binding is None or getattr(binding.value, "op", None) != _CALL_TIR:
             return []
         name, inputs, *_ = binding.value.args
-        arguments = {
-            parameter: value if isinstance(value, ir.GenericConst) else given.get(value)
-            for parameter, value in zip(self._mod[name].params, inputs.fields, strict=False)
-        }
-        found = [(arguments[rows.matrix], rows) for rows in self._weight_rows(name)]
-        return [] if any(weight is None for weight, _ in found) else found
+        arguments = dict(zip(self._mod[name].params, inputs.fields, strict=False))
+        return [(arguments[rows.matrix], rows) for rows in self._weight_rows(name)]
 
     def _told(self, call: relax.Call, theirs: _Weights) -> relax.Call:
         name, inputs, *rest = call.args
@@ -106,6 +99,18 @@ class _Marker:
         return relax.Call(call.op, arguments, call.attrs, call.ty_args)
 
 
+def _given(func: relax.Function) -> dict[relax.Var, relax.Expr]:
+    """Its parameters, their items and views of those, each as an expression that holds anywhere."""
+    given = {parameter: parameter for parameter in func.params}
+    for binding in (binding for block in func.body.blocks for binding in block.bindings):
+        value = binding.value
+        if getattr(value, "tuple_value", None) in given:
+            given[binding.var] = relax.TupleGetItem(given[value.tuple_value], value.index)
+        elif getattr(value, "op", None) == _RESHAPE and value.args[0] in given:
+            given[binding.var] = relax.op.reshape(given[value.args[0]], binding.var.ty.shape)
+    return given
+
+
 def _callee(binding: relax.Binding) -> str:
     """The name of a function of the runtime, if it calls one."""
     return getattr((getattr(binding.value, "args", None) or [None])[0], "global_symbol", "")
@@ -114,7 +119,7 @@ def _callee(binding: relax.Binding) -> str:
 def _is_brief(binding: relax.Binding) -> bool:
     """Whether it reads little more than it writes, as a view, a norm or a residual does."""
     if getattr(binding.value, "op", None) != _CALL_TIR:
-        return not _callee(binding) and "inplace" not in str(getattr(binding.value, "op", ""))
+        return not _callee(binding)
     return sum(map(_elements, binding.value.args[1].fields)) <= 4 * _elements(binding.var)
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr, Stmt, Var
@@ -19,14 +18,21 @@ from tirsched.schedules.core.runs import Run, run_along
 AFTER_PAUSE = "tirsched.after_pause"
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Of a tensor whose axes before the last count as one."""
+
     matrix: Buffer
     first: int
     count: int
 
     @property
     def row_bytes(self) -> int:
-        return int(self.matrix.shape[1]) * ex.item_bytes(str(self.matrix.dtype))
+        return int(self.matrix.shape[-1]) * ex.item_bytes(str(self.matrix.dtype))
+
+    def start_of(self, row: Expr) -> ir.TensorLoad:
+        axes = Axes({Var("axis", "int64"): size for size in list(self.matrix.shape)[:-1]})
+        return self.matrix[(*reversed(axes.at(self.first + row).values()), 0)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +91,7 @@ class Product(Output):
     gate: tuple[Var, Expr] | None = None
     # Reductions along a single row that `x` uses, as a norm does. Each may use those before it.
     folds: tuple[Fold, ...] = ()
-    # Whether the previous kernel leaves memory nearly idle, and no kernel is writing the weights.
+    # Whether memory has little to do while the previous kernel runs.
     follows_pause: bool = False
     next_weights: tuple[Rows, ...] = ()  # what the next kernel will read
 

@@ -1,6 +1,7 @@
 """PrimFunc to `Product`: inlines every stage around the one sum, and sorts its axes."""
 
 import math
+from dataclasses import replace
 
 import tvm
 from tvm import ir, tirx
@@ -92,8 +93,10 @@ def match_product(func: tirx.PrimFunc) -> Product:
         require_plain_reads(func, [fold.term for fold in folds], output.buffer)
     told = (func.attrs or {}).get(AFTER_PAUSE)
     theirs = (Rows(func.params[int(at)], int(first), int(count)) for at, first, count in told or ())
-    rest = (*func.params,), gate, (*folds,), told is not None, (*theirs,)
-    return Product(*axes, total, result, output.buffer, out_index, x, w, *rest)
+    product = Product(*axes, total, result, output.buffer, out_index, x, w, (*func.params,), gate)
+    return replace(
+        product, folds=(*folds,), follows_pause=told is not None, next_weights=(*theirs,)
+    )
 
 
 def _with_second_sum(summed: Stage, other: Stage, output: Stage, value: Expr, total: Var) -> Expr:

@@ -49,8 +49,11 @@ def weight_rows(product: Product) -> list[Rows]:
         return []
     (column,), part, found = product.columns.extents, weights.parts[0], []
     for load in ex.loads([[factor.values, factor.scales] for factor in part.factors]):
-        first = ex.static(ex.simplify(load.indices[0] - column))
-        if len(load.indices) == 2 and first is not None:
+        row = ex.i64(0)
+        for at, size in [*zip(load.indices, load.source.shape, strict=True)][:-1]:
+            row = row * size + at
+        first = ex.static(ex.simplify(row - column))
+        if first is not None and not ex.scalars([*load.source.shape]):
             found.append(Rows(load.source, first, part.end or count))
     return [rows for rows in found if rows.row_bytes % VECTOR_BYTES == 0]
 
@@ -66,7 +69,7 @@ def _prefetch_rows(runs: Sequence[Rows], budget: int, cta: Expr) -> None:
             each = ceil_div(count, _EARLY_CTAS)
             with code.when((row := cta * each) < count):
                 size = code.kept(tirx.min(count - row, each) * rows.row_bytes)
-                memory.prefetch(rows.matrix[rows.first + row, 0], size)
+                memory.prefetch(rows.start_of(row), size)
 
 
 def _pieces(product: Product, depth: int) -> list[tuple[Columns, list[tuple[Expr, int]]]]:
