@@ -94,9 +94,17 @@ def test_the_chart_is_current():
 
 
 @pytest.mark.parametrize(
-    "script, page", [("table", "performance.md"), ("attention_blocks", "attention.md")]
+    "page", [ROOT / "README.md", ROOT / "docs" / "performance.md"], ids=["readme", "manual"]
 )
-def test_what_a_script_prints_is_current(script, page):
-    if script == "attention_blocks" and present_gpu():
+def test_the_results_are_those_of_the_measurements(page):
+    with_results = runpy.run_path(str(ROOT / "benchmarks" / "table.py"))["with_results"]
+    text = page.read_text()
+    assert text == with_results(text), "run python benchmarks/table.py"
+    assert "| Speed-up |" in with_results(re.sub(r"^\|.*\n", "", text, flags=re.M))
+
+
+def test_the_block_sizes_are_current():
+    if present_gpu():
         pytest.skip("the model would take this GPU's SM count")
-    assert run_python(ROOT / "benchmarks" / f"{script}.py") in (ROOT / "docs" / page).read_text()
+    printed = run_python(ROOT / "benchmarks" / "attention_blocks.py")
+    assert printed in (ROOT / "docs" / "attention.md").read_text()

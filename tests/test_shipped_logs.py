@@ -22,7 +22,6 @@ import models
 from ship_logs import KEPT, rows_for, ship
 
 SHIPPED = ROOT / "tuning_logs"
-UNTUNED_FOR_A100 = ("gemv_q4:m=4,n=14336", "gemv_q4:m=8,n=14336")
 SHARES = 6  # of the workloads; CI has time for one
 
 
@@ -65,8 +64,7 @@ def test_they_cover_the_measured_rows_and_build_cleanly(name, share):
     measured = read_rows(ROOT / "benchmarks" / "h100.json")
     for at, text in enumerate(text for text in rows_for(name) if text in measured):
         chosen = plan(parse_workload(text).func(), target_for(name), lookup_in(None))
-        is_tuned = name == "h100" or not text.startswith(UNTUNED_FOR_A100)
-        assert chosen.choices[0].source.startswith(f"shipped {name}") == is_tuned, text
+        assert chosen.choices[0].source.startswith(f"shipped {name}"), text
         if at % SHARES == share:
             assert_builds(chosen)
 
