@@ -63,12 +63,12 @@ def results(groups: Groups) -> Iterator[str]:
 
 
 def sweeps(groups: Groups) -> Iterator[str]:
-    yield "| Sweep | Mean, behind itself | Mean, behind another | Worst | Its shape |"
-    yield "|---|--:|--:|--:|---|"
+    yield "| Sweep | Seed | Mean, behind itself | Mean, behind another | Worst | Its shape |"
+    yield "|---|--:|--:|--:|--:|---|"
     for row in (row for rows in groups.values() for row in rows if "shape" in row):
         ratios = row["mean_alone"], row["mean_behind"], row["peer_us"] / row["us"]
         name = row["workload"].removeprefix("sweep:").removesuffix(",worst")
-        yield f"| {name} | {' | '.join(map(figure, ratios))} | `{row['shape']}` |"
+        yield f"| {name} | {row['seed']} | {' | '.join(map(figure, ratios))} | `{row['shape']}` |"
 
 
 def with_results(page: str) -> str:

@@ -154,13 +154,6 @@ def test_the_record_of_one_sum_still_applies():
     assert choose([Products(lookup)], func, H100)[0].config == Mma(4, 2, 1, 0, 72)
 
 
-@both_devices
-@pytest.mark.parametrize("name", [None, "q4bf16_1"])
-def test_a_single_wave_takes_its_turns_across_all_ctas(name, device):
-    made = normed_gate(name, 1, 45, 128, "float32")
-    assert_right(device, made, Diagonal(3, 2, 2, 128))
-
-
 def test_a_long_normed_int4_gate_fills_one_wave():
     (choice,) = planned(normed_gate("q4bf16_1", 1, 14336, 4096, "float32")[0]).choices
     assert choice.branch.case.explain(choice.config)["waves"].startswith("1, the last 9")

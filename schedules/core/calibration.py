@@ -31,7 +31,6 @@ class Chip:
     # prefetch only competes with the real loads.
     pause_bytes: int = 4_400_000
     long_pause_bytes: int = 26_000_000  # the same, while a few queries attend
-    inter: int = 1
 
 
 @dataclass(frozen=True)

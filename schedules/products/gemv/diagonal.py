@@ -5,15 +5,12 @@ stream past, two at a time and fully coalesced. Each lane gives `mma` its own we
 activations; the products that belong together then lie on the result's diagonal.
 """
 
-from typing import NamedTuple
-
 from tvm import tirx
 from tvm.tirx import Expr
 
 from tirsched.schedules.analysis.product.description import Product
 from tirsched.schedules.core import code
 from tirsched.schedules.core import expr as ex
-from tirsched.schedules.core.calibration import CHIP
 from tirsched.schedules.core.code import Value
 from tirsched.schedules.core.hardware import WARP, Gpu
 from tirsched.schedules.products.gemv import prologue
@@ -25,17 +22,6 @@ from tirsched.schedules.tiles.formats.format import Piece
 from tirsched.tir_kernels._integers import ceil_div, round_up
 
 _DIAGONAL = 8  # sums that a warp leaves for each weight row
-
-
-class _Outputs(NamedTuple):
-    """A CTA's: `each` neighbours in a turn, and the next turn's `stride` further on."""
-
-    first: Expr
-    each: int
-    stride: int
-
-    def column(self, turn: Value, within: Value) -> Expr:
-        return self.first + turn * self.stride + within
 
 
 def threads(problem: Problem, config: Diagonal) -> int:
@@ -69,18 +55,14 @@ def emit(product: Product, problem: Problem, config: Diagonal, gpu: Gpu) -> None
     with launch.kernel(gpu, ctas, count, shared, resident) as cta:
         b, tile = code.divide(cta.index, tiles)
         partial = cta.shared(_partial_bytes(problem, config))
-        # A single wave sweeps the weights together, so that all CTAs gain from what is prefetched.
-        in_step = CHIP.inter and ex.static(ctas <= gpu.sms * resident) and ex.static(tiles)
-        each = outputs // config.turns
-        first = code.variable("first", tile * (each if in_step else outputs))
-        own = _Outputs(first, each, each * (in_step or 1))
+        first = code.variable("first", tile * outputs)
         if config.prefetch:
-            columns = min(2 * config.prefetch // problem.sums, each if in_step else outputs)
+            columns = min(2 * config.prefetch, config.columns) // problem.sums
             prefetch_weights(product, cta.index, b, first, columns, product.k, cta.thread)
         operands = Operands(product, b, cta)
-        _multiply(operands, problem, config, cta, own, partial)
+        _multiply(operands, problem, config, cta, first, partial)
         cta.sync()
-        _finish(operands.product, problem, config, cta, b, own, partial)
+        _finish(operands.product, problem, config, cta, b, first, partial)
 
 
 def _multiply(
@@ -88,7 +70,7 @@ def _multiply(
     problem: Problem,
     config: Diagonal,
     cta: launch.Cta,
-    own: _Outputs,
+    first: Expr,
     partial: Expr,
 ) -> None:
     product, piece = operands.product, problem.weights.piece
@@ -101,7 +83,9 @@ def _multiply(
 
     def load(pair: int, turn: Value) -> None:
         for line in (0, 1):
-            column = own.column(turn, (2 * pair + line) // problem.sums)
+            column = (
+                first + (turn * config.ahead + pair) * (2 // problem.sums) + line // problem.sums
+            )
             column = column if whole else clamped("column", column, product.columns.size)
             for lines, depth, present in zip(pieces[pair], depths, inside, strict=True):
                 with code.when(present):
@@ -110,21 +94,21 @@ def _multiply(
     pieces = [[[Piece.zeros(), Piece.zeros()] for _ in depths] for _ in range(config.ahead)]
     for pair in range(config.ahead):
         load(pair, 0)
-    count = piece // 8
+    words = piece // 8
     if product.folds:
-        eights = prologue.normed(product, cta, [d + 8 * at for d in depths for at in range(count)])
-        rows = [operands.pairs(eights[at : at + count]) for at in range(0, len(eights), count)]
+        eights = prologue.normed(product, cta, [d + 8 * at for d in depths for at in range(words)])
+        rows = [operands.pairs(eights[at : at + words]) for at in range(0, len(eights), words)]
     else:
         rows = [operands.activations(0, *place) for place in zip(depths, inside, strict=True)]
-    x = [[*map(pairs, range(count))] for pairs in rows]
+    x = [[*map(pairs, range(words))] for pairs in rows]
 
     line, pair_bytes = cta.lane // 4, cta.threads // WARP * _DIAGONAL * 8
     place = code.variable("place", partial + cta.thread // 4 * 8)
     with code.loop(config.turns, "turn", unroll=False) as turn:
         for pair in range(config.ahead):
             sums = code.registers("sums", 4, "float32", 0.0)
-            for lines, words in zip(pieces[pair], x, strict=True):
-                for word, values in enumerate(words):
+            for lines, own in zip(pieces[pair], x, strict=True):
+                for word, values in enumerate(own):
                     operands.multiply(lines, word, [(sums, values)])
             with code.when(turn < config.turns - 1):
                 load(pair, turn + 1)
@@ -139,7 +123,7 @@ def _finish(
     config: Diagonal,
     cta: launch.Cta,
     b: Expr,
-    own: _Outputs,
+    first: Expr,
     partial: Expr,
 ) -> None:
     """Eight lanes add up each sum: first across the warps, then among themselves."""
@@ -156,7 +140,7 @@ def _finish(
         total = code.variable("total", sum(parts[1:], parts[0]))
         total = shuffles.across_lanes(total, _DIAGONAL)
         sums = [total, shuffles.exchange(total, _DIAGONAL)] if problem.sums > 1 else [total]
-        column = own.column(*code.divide(offset // problem.sums, own.each))
+        column = first + offset // problem.sums
         owns = [
             cta.thread % (_DIAGONAL * problem.sums) < 1,
             offset < config.columns,
