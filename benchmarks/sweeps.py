@@ -117,5 +117,5 @@ def rows(given: argparse.Namespace) -> Iterator[dict[str, Any]]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=SWEEPS)
-    parser.add_argument("--seed", type=int, default=1, help="the defaults were mended on seed 0")
+    parser.add_argument("--seed", type=int, default=3, help="the defaults were mended on 0 to 2")
     print_rows(parser, rows)

@@ -35,6 +35,14 @@ def test_kernels_that_are_built_on_use_come_near_each_counts_best():
     assert statistics.geometric_mean(regrets(few)) < 1.15
 
 
+def test_many_rows_and_a_narrow_output_fill_their_last_wave():
+    chosen = plan(tir_kernels.gemm(m=None, n=896, k=4864), H100, no_logs, True)
+    problem, gpu = chosen.choices[-1].branch.case.problem, chosen.choices[-1].branch.case.gpu
+    for m in range(4100, 17000, 1190):
+        own, best = chosen.kernel_for([[m, 4864]])[1], candidates(problem, m, gpu)[0]
+        assert estimate_us(problem, m, own, gpu) < 1.12 * estimate_us(problem, m, best, gpu)
+
+
 def test_a_record_keeps_its_whole_range():
     tuned = planned(tir_kernels.gemm(m=512, n=N, k=K)).choices[0].branch.case
     config = tuned.candidates()[20]

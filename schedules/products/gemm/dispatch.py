@@ -23,6 +23,7 @@ _LAST_RUN = 63  # it has no end
 _SHORTLIST = 4  # tiles of each row count that is ranked
 _LEAST_SAVING, _LEAST_SAVED_US = 0.03, 0.2  # at some row count, for one more kernel
 
+_MANY_ROWS = (4200, 4700, 5400, 6500, 7800, 10000, 16384)
 _TINY_SUM, _TINY_PRODUCTS = 1024, 1 << 27  # terms of one output, and of all
 
 
@@ -74,12 +75,21 @@ def among(rows: Expr, runs: list[int]) -> Expr:
 
 def best_at(problem: Problem, m: int, batch: int, gpu: Gpu) -> Config | None:
     """For one call of a PyTorch operator; `None` where `dealt` has chosen as well."""
-    m, batch = round_up(m, max(RUN, power_of_two(m) // 4)), problem.batch or power_of_two(batch)
-    is_tiny = problem.k <= _TINY_SUM and batch * m * problem.n * problem.k <= _TINY_PRODUCTS
-    is_tiny = is_tiny and isinstance(problem.weights, Dense)
-    if problem.grouped or not (is_tiny or batch > 1):
+    if problem.grouped:
         return None
-    return _best(replace(problem, batch=batch), m, is_tiny, gpu)
+    is_dense, batch = isinstance(problem.weights, Dense), problem.batch or power_of_two(batch)
+    if is_dense and problem.batch == 1 and m > (_LAST_RUN + 1) * RUN:
+        return min(_for_many_rows(problem, gpu), key=lambda one: estimate_us(problem, m, one, gpu))
+    m = round_up(m, max(RUN, power_of_two(m) // 4))
+    is_tiny = is_dense and problem.k <= _TINY_SUM
+    is_tiny = is_tiny and batch * m * problem.n * problem.k <= _TINY_PRODUCTS
+    return _best(replace(problem, batch=batch), m, is_tiny, gpu) if is_tiny or batch > 1 else None
+
+
+@functools.cache
+def _for_many_rows(problem: Problem, gpu: Gpu) -> list[Config]:
+    """With a narrow output, even so many rows make few waves, and no one tile fills the last."""
+    return [candidates(problem, m, gpu)[0] for m in _MANY_ROWS]
 
 
 @functools.cache

@@ -68,9 +68,9 @@ def _on_hopper(problem: Problem, m: int, config: Wgmma, use: Occupancy) -> _Tile
         _unpacking_cycles(fit, problem, config),
     )
     few = m * (problem.batch or TYPICAL_BATCH) <= GEMM.few_rows and not packed
-    multicast = 1 if few else config.cluster_columns
     # In 16 bits, one warpgroup that waits for its neighbour's loads loses what sharing them saves.
     is_alone = config.rows == wgmma.ROWS and problem.bits == (16, 16)
+    multicast = 1 if few or is_alone else config.cluster_columns
     shared = 1 if is_alone else config.cluster_rows
     exposed = (
         fit.third_warpgroup_cycles * (config.warpgroups > 2) + unpacking * fit.exposed_unpacking
