@@ -16,11 +16,12 @@ from tvm.target import Target
 
 from tirsched.schedules.analysis.product.description import AFTER_PAUSE, Rows
 from tirsched.schedules.analysis.product.match import match_product
-from tirsched.schedules.core import blocks
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.declined import Declined
+from tirsched.schedules.core.rule import sparing_the_model
 from tirsched.schedules.core.targets import gpu_for
 from tirsched.schedules.products.gemv.prefetch import weight_rows
+from tirsched.schedules.products.rule import Products
 
 _ATTENTION = "vm.builtin.attention_kv_cache_attention_with_fused_qkv"
 _CALL_TIR, _RESHAPE = ir.Op.get("relax.call_tir"), ir.Op.get("relax.reshape")
@@ -88,8 +89,11 @@ class _Marker:
         name, inputs, *rest = call.args
         func, count = self._mod[name], len(inputs.fields)
         more = {weight: rows.matrix for weight, rows in theirs}
-        added = [blocks.buffer("next_weights", one.shape, one.dtype) for one in more.values()]
-        parameters = [*func.params[:count], *added, *func.params[count:]]
+        parameters = [
+            *func.params[:count],
+            *map(_parameter_like, more.values()),
+            *func.params[count:],
+        ]
         runs = [[count + [*more].index(weight), rows.first, rows.count] for weight, rows in theirs]
         told = tirx.PrimFunc(parameters, func.body, func.ret_type, func.attrs)
         told = s_tir.renew_defs(told.with_attr(AFTER_PAUSE, runs).without_attr("global_symbol"))
@@ -109,6 +113,13 @@ def _given(func: relax.Function) -> dict[relax.Var, relax.Expr]:
         elif getattr(value, "op", None) == _RESHAPE and value.args[0] in given:
             given[binding.var] = relax.op.reshape(given[value.args[0]], binding.var.ty.shape)
     return given
+
+
+def _parameter_like(weights: tirx.Buffer) -> tirx.Buffer:
+    """It must take whatever tensor the next kernel does."""
+    limits = {"data_alignment": weights.data_alignment, "offset_factor": weights.offset_factor}
+    start = {"elem_offset": weights.elem_offset, "layout": None}
+    return tirx.decl_buffer(weights.shape, weights.dtype, "next_weights", **limits, **start)
 
 
 def _callee(binding: relax.Binding) -> str:
@@ -133,6 +144,6 @@ def _elements(value: relax.Expr) -> int:
 def _weight_rows(func: tirx.PrimFunc) -> list[Rows]:
     """Empty unless it is a product that reads its weights row by row."""
     if AFTER_PAUSE not in func.attrs and not func.attrs.get("tirx.is_scheduled"):
-        with contextlib.suppress(Declined):
+        with sparing_the_model(Products(), func), contextlib.suppress(Declined):
             return weight_rows(match_product(func))
     return []

@@ -1,5 +1,6 @@
 """Moves the first weights into L2 while the previous kernel is still finishing."""
 
+import math
 from collections.abc import Sequence
 
 from tvm import tirx
@@ -55,7 +56,7 @@ def weight_rows(product: Product) -> list[Rows]:
         first = ex.static(ex.simplify(row - column))
         if first is not None and not ex.scalars([*load.source.shape]):
             found.append(Rows(load.source, first, part.end or count))
-    return [rows for rows in found if rows.row_bytes % VECTOR_BYTES == 0]
+    return [r for r in found if math.gcd(r.row_bytes, r.matrix.data_alignment) % VECTOR_BYTES == 0]
 
 
 def _bytes(runs: Sequence[Rows]) -> int:
