@@ -55,6 +55,8 @@ def test_a_short_sum_over_few_rows_takes_several_waves():
 @both_targets
 def test_few_tiles_split_the_sum(target):
     assert planned(tir_kernels.gemm(m=16, n=256, k=8000), target).choices[0].config.split > 1
+    (long,) = planned(tir_kernels.gemm(m=16, n=256, k=16384), target).choices
+    assert long.branch.case.problem.batch * long.config.split > 8  # its parts are a batch
 
 
 def test_other_gpus_get_the_ampere_form_within_their_own_limits():

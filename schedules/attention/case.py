@@ -12,7 +12,7 @@ from tvm import tirx
 from tirsched.schedules.analysis.attention.description import Description, Variant
 from tirsched.schedules.analysis.attention.places import HEAD, KEY
 from tirsched.schedules.analysis.attention.views import view_of
-from tirsched.schedules.attention import candidates, dispatch, resources, tensors
+from tirsched.schedules.attention import candidates, per_call, resources, tensors
 from tirsched.schedules.attention.copies import emit_copy
 from tirsched.schedules.attention.launches import Launches
 from tirsched.schedules.attention.problem import Config, ExtraRegisters, Mma, Problem, Sizes, Wgmma
@@ -209,7 +209,7 @@ class AttentionCase(Case[Config]):
             return None
         given = (ex.simplify(ex.substitute(size, sizes)) for size, _ in self._extents)
         call = Sizes(*(max(int(size), 1) for size in given))
-        return dispatch.best_at(self.problem, self.sizes, call, self.gpu)
+        return per_call.best_at(self.problem, self.sizes, call, self.gpu)
 
     @property
     def _extents(self) -> list[tuple[tirx.Expr, int]]:

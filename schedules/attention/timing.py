@@ -16,6 +16,7 @@ def estimate_us(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> flo
     chip, fit = gpu.fit.chip, gpu.fit.attention
     use, parts = occupancy(problem, sizes, config, gpu), splits(problem, sizes, config, gpu)
     rows = sizes.batch * sizes.q_len * problem.heads
+    # `merge_us` was measured with one query, and so covers its records.
     partial_bytes = 4 * rows * parts * problem.v_width * (sizes.q_len > 1)
     merge = fit.merge_us + fit.merge_part_us * parts + partial_bytes / fit.partial_bytes_per_us
     merge *= parts > 1

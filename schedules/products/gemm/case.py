@@ -11,7 +11,7 @@ from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.case import Branch, Case, StandIn
 from tirsched.schedules.core.checks import tile_check
 from tirsched.schedules.core.hardware import Gpu
-from tirsched.schedules.products.gemm import ampere, dispatch, hopper, resources
+from tirsched.schedules.products.gemm import ampere, dispatch, hopper, per_call, resources
 from tirsched.schedules.products.gemm.candidates import candidates
 from tirsched.schedules.products.gemm.description import Gemm
 from tirsched.schedules.products.gemm.legality import fits
@@ -115,7 +115,7 @@ class GemmCase(Case[Config]):
             int(ex.simplify(ex.substitute(axes.size, sizes)))
             for axes in (product.rows, product.batch)
         )
-        return dispatch.best_at(self.problem, m, batch, self.gpu) if self.problem.n else None
+        return per_call.best_at(self.problem, m, batch, self.gpu) if self.problem.n else None
 
     def estimate_us(self, config: Config, gpu: Gpu) -> float:
         return estimate_us(self.problem, self.m, config, gpu)
