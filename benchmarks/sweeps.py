@@ -1,6 +1,7 @@
 """Times seeded, untuned shapes through `torch_ops`, beside cuBLAS and cuDNN."""
 
 import argparse
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +18,7 @@ from tirsched import torch_ops
 from tirsched._measure.timing import Replay, compare
 from tirsched.schedules.core.choice import no_logs
 
-COLD_BYTES, MOST_COPIES = 400e6, 100
+COLD_BYTES, MOST_COPIES, GRAPH_SECONDS = 400e6, 100, 5e-4
 PEER_DIFFERENCE = 2**-6  # of two bfloat16 results, by their norm
 Shape = Product | Attention
 Call = Callable[..., Tensor]
@@ -71,11 +72,15 @@ def measure(shape: Shape) -> dict[str, Any]:
     copies = min(max(int(COLD_BYTES / sum(t.nbytes for t in tensors)), 2), MOST_COPIES)
     sets, counter = [[t.clone() for t in tensors] for _ in range(copies)], normal(1).zero_()
 
+    # The host would set the time of a shorter graph.
+    sets *= math.ceil(GRAPH_SECONDS / copies / Replay(calls[1], sets).seconds(3))
+
     def behind_another(call: Callable[..., object]) -> Replay:
         return Replay(lambda *given: (counter.add_(1), call(*given)), sets)
 
     replays = [*(Replay(call, sets) for call in calls), *map(behind_another, calls)]
-    *times, other = compare([*replays, behind_another(lambda *_: None)], rounds=3, pause=0.02)
+    another = Replay(lambda: counter.add_(1), [()] * 500)
+    *times, other = compare([*replays, another], rounds=3, pause=0.02)
     alone, behind = [t * 1e6 for t in times[:2]], [(t - other) * 1e6 for t in times[2:]]
     us, peer_us = min(alone, behind, key=lambda pair: pair[1] / pair[0])
     speedups = {"alone": alone[1] / alone[0], "behind": behind[1] / behind[0]}

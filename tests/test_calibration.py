@@ -22,7 +22,7 @@ from tirsched.schedules.core.choice import no_logs
 from tirsched.schedules.core.hardware import H100 as CHIP
 from tirsched.schedules.core.rule import stored_choices
 
-SLOW_SPLIT = {"gemm.reduced_per_cycle": 0.25}
+SLOW_SPLIT = {"plain_gemm.reduced_per_cycle": 0.25}
 PRODUCTS = [text for text in WORKLOADS if text.startswith("gemm:")][:9]
 
 

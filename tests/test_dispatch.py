@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support import A100, H100, both_devices, check, planned
+from tvm import te, topi
 
 from tirsched import tir_kernels, torch_ops
 from tirsched._measure.checker import allowed_error, largest_error
@@ -19,45 +20,56 @@ N, K = 7680, 2560
 COUNTS = [round(9 * 1.2**step) for step in range(38)]
 
 
-def regrets(chosen):
-    for m in COUNTS:
-        choice = chosen.choices[chosen.kernel_for([[m, K]])[0]]
-        problem, gpu = choice.branch.case.problem, choice.branch.case.gpu
-        own, best = choice.config, candidates(problem, m, gpu)[0]
-        yield estimate_us(problem, m, own, gpu) / estimate_us(problem, m, best, gpu)
+def regret(chosen, m, config, k=K):
+    case = chosen.choices[chosen.kernel_for([[m, k]])[0]].branch.case
+    best = candidates(case.problem, m, case.gpu)[0]
+    own, least = (estimate_us(case.problem, m, one, case.gpu) for one in (config, best))
+    return own / least
 
 
-def test_kernels_that_are_built_on_use_come_near_each_counts_best():
-    func = tir_kernels.gemm(m=None, n=N, k=K)
-    few, many = (plan(func, H100, no_logs, built_on_use) for built_on_use in (False, True))
-    assert len(few.choices) <= 7 < len(many.choices) <= 19
-    assert statistics.geometric_mean(regrets(many)) < 1.04
-    assert statistics.geometric_mean(regrets(few)) < 1.15
+def test_a_functions_few_kernels_come_near_each_counts_best():
+    chosen = plan(tir_kernels.gemm(m=None, n=N, k=K), H100, no_logs)
+    lost = [
+        regret(chosen, m, chosen.choices[chosen.kernel_for([[m, K]])[0]].config) for m in COUNTS
+    ]
+    assert len(chosen.choices) <= 7 and statistics.geometric_mean(lost) < 1.15
 
 
-def test_many_rows_and_a_narrow_output_fill_their_last_wave():
-    chosen = plan(tir_kernels.gemm(m=None, n=896, k=4864), H100, no_logs, True)
-    problem, gpu = chosen.choices[-1].branch.case.problem, chosen.choices[-1].branch.case.gpu
-    for m in range(4100, 17000, 1190):
-        own, best = chosen.kernel_for([[m, 4864]])[1], candidates(problem, m, gpu)[0]
-        assert estimate_us(problem, m, own, gpu) < 1.12 * estimate_us(problem, m, best, gpu)
+@pytest.mark.parametrize("n, k", [(N, K), (896, 4864)])
+def test_each_call_gets_nearly_its_best_and_calls_share_kernels(n, k):
+    chosen = plan(tir_kernels.gemm(m=None, n=n, k=k), H100, no_logs)
+    tiles = {m: chosen.kernel_for([[m, k]])[1] for m in [*COUNTS, 11111, *range(1024, 2048, 5)]}
+    assert max(regret(chosen, m, tile, k) for m, tile in tiles.items()) < 1.06
+    assert len({tiles[m] for m in range(1024, 2048, 5)}) <= 12
+
+
+def test_ragged_rows_become_the_tiles_columns_unless_an_epilogue_has_inputs():
+    (choice,) = plan(tir_kernels.gemm(m=424, n=5120, k=5120), H100, no_logs).choices
+    assert choice.config.swap and -424 % choice.config.columns < 16
+    x, w = te.placeholder((424, 5120), "float16"), te.placeholder((5120, 5120), "float16")
+    residual = te.placeholder((424, 5120), "float16")
+    func = te.create_prim_func([x, w, residual, topi.add(topi.nn.dense(x, w), residual)])
+    record = pinned({encode(choice.branch.case.problem): encode(choice.config)})
+    (fused,) = plan(func, H100, record).choices
+    assert fused.source == "trace" and not fused.config.swap
+    assert 0.75 < fused.config.rows / choice.config.columns < 1.5
 
 
 def test_a_record_keeps_its_whole_range():
     tuned = planned(tir_kernels.gemm(m=512, n=N, k=K)).choices[0].branch.case
     config = tuned.candidates()[20]
     lookup = pinned({encode(tuned.problem): encode(config)})
-    chosen = plan(tir_kernels.gemm(m=None, n=N, k=K), H100, lookup, built_on_use=True)
+    chosen = plan(tir_kernels.gemm(m=None, n=N, k=K), H100, lookup)
     own = [
         m
         for m in range(200, 600)
-        if chosen.choices[chosen.kernel_for([[m, K]])[0]].config == config
+        if chosen.choices[chosen.kernel_for([[m, K]])[0]].source == "trace"
     ]
     assert own == [*range(257, 513)]
 
 
 def test_a_tiny_product_and_a_large_batch_get_kernels_of_their_own():
-    chosen = plan(tir_kernels.gemm(m=None, n=128, k=64, batch=None), H100, no_logs, True)
+    chosen = plan(tir_kernels.gemm(m=None, n=128, k=64, batch=None), H100, no_logs)
     tiny, many = (chosen.kernel_for([[batch, 400, 64]])[1] for batch in (2, 500))
     assert (tiny.kind, many.kind) == ("mma", "wgmma") and many.columns == 128
 
@@ -71,7 +83,7 @@ def attention_at(chosen, batch, q_len, kv_len):
 
 
 def test_attention_comes_near_each_calls_best_with_a_few_kernels():
-    chosen = plan(tir_kernels.attention(**ATTENTION), H100, no_logs, True)
+    chosen = plan(tir_kernels.attention(**ATTENTION), H100, no_logs)
     lost = []
     for call in CALLS:
         at, config = attention_at(chosen, *call)
@@ -87,8 +99,8 @@ def test_attention_comes_near_each_calls_best_with_a_few_kernels():
 def test_a_record_and_a_fixed_split_keep_their_kernel_at_all_sizes():
     func = tir_kernels.attention(**ATTENTION)
     last = plan(func, H100, no_logs).choices[attention_at(planned(func), 4, 2048, 2048)[0]]
-    tuned = plan(func, H100, pinned({encode(last.branch.case.problem): encode(last.config)}), True)
-    fixed = plan(tir_kernels.attention(**ATTENTION, split=512), H100, no_logs, True)
+    tuned = plan(func, H100, pinned({encode(last.branch.case.problem): encode(last.config)}))
+    fixed = plan(tir_kernels.attention(**ATTENTION, split=512), H100, no_logs)
     for chosen in (tuned, fixed):
         assert len({attention_at(chosen, *call) for call in CALLS[:4]}) == 1
 

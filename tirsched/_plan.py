@@ -65,13 +65,13 @@ class Plan:
         return "\n".join(lines)
 
 
-def plan(func: tirx.PrimFunc, target: Target, lookup: Lookup, built_on_use: bool = False) -> Plan:
+def plan(func: tirx.PrimFunc, target: Target, lookup: Lookup) -> Plan:
     reasons: list[str] = []
     choices = choose(rules_with(lookup), func, target, reasons)
     if not choices:
         why = "; ".join(dict.fromkeys(filter(None, reasons)))
         raise ValueError(f"no rule has a kernel for this workload on {target.attrs['arch']}: {why}")
-    return Plan(func, target, kernels_for(choices, built_on_use))
+    return Plan(func, target, kernels_for(choices))
 
 
 def cuda_source(executable: tvm.runtime.Executable) -> str:

@@ -1,7 +1,8 @@
 """Every number of the time models that was fitted to measurements, on an H100 SXM.
 
-Those of `Stationary`, of norms and single waves in a GEMV, of clusters, of a GEMM's strips and
-start, of short attention and of a mixture's pieces are from an H200, which has the same SMs.
+Those of `PlainGemm`, of `Stationary`, of norms and single waves in a GEMV, of clusters, of a GEMM's
+strips and start, of short attention and of a mixture's pieces are from an H200, which has the
+same SMs.
 
 The models rank candidates; their estimates are no predictions of absolute time. A rate "per cycle"
 is that of one SM. The models of GEMV, GEMM and attention read theirs through `Gpu.fit`, so that a
@@ -90,7 +91,7 @@ class Gemv:
 class Gemm:
     overlap: int = 6
     start_us: float = 2
-    exposed_start_us: float = 1.2  # more for the Hopper form, behind a kernel that hides none
+    exposed_start_us: float = 0.95  # more for the Hopper form, behind a kernel that hides none
     partial_sums_us: float = 2.5  # the second kernel of a sum in parts
     cluster_us: float = 0.5  # more, for the launch of a cluster and its first barrier
     load_cycles: int = 1100  # the latency of a load that misses L2
@@ -98,7 +99,7 @@ class Gemm:
     streaming_rows: int = 256  # up to here, the weights' bytes set the time
     few_rows: int = 512  # up to here, CTAs that multicast activations only wait for each other
 
-    # The Hopper form's cycles in each step:
+    # With fp8 or packed weights, the Hopper form's cycles in each step:
     third_warpgroup_cycles: int = 90  # three warpgroups wait longer for one another than two
     idle_multicast_cycles: int = 20  # that waiting, with few rows
     exposed_unpacking: float = 0.25  # the part of the unpacking that no product hides
@@ -138,6 +139,38 @@ class Gemm:
     least_prefetched_bytes: int = 7 * 1024  # smaller boxes only delay the real loads
     short_sum: int = 2048
     short_prefetched_steps: int = 2  # more of a short sum costs more than it saves
+
+
+@dataclass(frozen=True)
+class PlainGemm:
+    """The Hopper form on 16-bit weights. Names that `Gemm` also has mean the same."""
+
+    overlap: int = 10
+    start_us: float = 2
+    cluster_us: float = 0.62
+    multicast_gain: float = 0.013  # over several waves, it saves this part of the time
+    moving_power: float = 0.12  # and what narrower tiles add to it
+    traffic: float = 0.78  # what memory's nominal time counts beside the tensor cores'
+    repeated_weights: float = 0.19  # more of that, if a few CTAs each fetch the same cold weights
+    last_stores: float = 0.6
+
+    # Each step:
+    load_cycles: int = 2000
+    l2_bytes_per_cycle: int = 54  # while all SMs are reading
+    # Outside a cluster, neighbours ask for the same activations at once, and only this part counts.
+    coalesced_activations: float = 0.23
+    shared_reads: float = 0.78  # the parts of shared memory's nominal time that show
+    shared_writes: float = 0.66
+    third_warpgroup_cycles: int = 38
+    idle_multicast_cycles: int = 36  # where a single wave multicasts only its activations
+
+    # Each tile:
+    finish_cycles: int = 420
+    stored_per_cycle: int = 14
+    strip_cycles: int = 154
+    odd_store_cycles: float = 0.09
+    split_cycles: int = 400
+    reduced_per_cycle: float = 6.5
 
 
 @dataclass(frozen=True)
@@ -283,6 +316,7 @@ class Fit(NamedTuple):
     chip: Chip = CHIP
     gemv: Gemv = GEMV
     gemm: Gemm = GEMM
+    plain_gemm: PlainGemm = PlainGemm()
     attention: Attention = ATTENTION
 
     def numbers(self) -> dict[str, float]:

@@ -62,7 +62,7 @@ class Case(ABC, Generic[ConfigT]):
         return 0, math.inf
 
     @staticmethod
-    def dealt(branches: "list[Branch]", most: int | None) -> "list[tuple[Branch, Any]]":
+    def dealt(branches: "list[Branch]", most: int) -> "list[tuple[Branch, Any]]":
         """Better kernels than the defaults of these successive branches, for the same calls."""
         return []
 

@@ -67,14 +67,13 @@ def default_choice(branch: Branch) -> Choice:
     return Choice(branch, candidates[0], "default")
 
 
-def kernels_for(choices: Sequence[Choice], built_on_use: bool = False) -> list[Choice]:
-    """Those that a function gets. If each is `built_on_use`, more of them cost nothing."""
+def kernels_for(choices: Sequence[Choice]) -> list[Choice]:
+    """Those that a function gets."""
     kept, kernels = _without_spare_kernels(choices), list[Choice]()
     for (kind, is_default), group in itertools.groupby(choices, _kind):
         alike = list(group)
         own = [choice for choice in alike if any(choice is other for other in kept)]
-        most = None if built_on_use else len(own)
-        dealt = kind.dealt([c.branch for c in alike], most) if is_default and own else []
+        dealt = kind.dealt([c.branch for c in alike], len(own)) if is_default and own else []
         kernels += [Choice(branch, config, "default") for branch, config in dealt] or own
     return kernels
 

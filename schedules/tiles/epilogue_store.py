@@ -15,6 +15,7 @@ from tirsched.schedules.tiles.mma import SliceReader
 from tirsched.schedules.tiles.shared import SharedTile, tile_bytes
 
 _WIDTHS = (64, 32, 16, 8)
+_FIRST_BARRIER = 2  # of the warpgroups; kernels use those below
 SLOT_BYTES = tile_bytes(BAND, _WIDTHS[0])
 
 
@@ -36,6 +37,7 @@ class EpilogueStore:
         self.transposed = transposed
         self.cta, self.base, self.slots, self.by_tma = cta, base, slots, by_tma
         self._strips = 0
+        self.first_row: Value = 0  # of this warp's band, among those that share a slot
 
     def begin_tile(self) -> None:
         """For a kernel that stores tiles from more than one place in its code."""
@@ -56,11 +58,11 @@ class EpilogueStore:
         # Which slot the previous tile ended on is not tracked, so the first strip waits for all.
         self._await_slots(self.slots - 1 if self._strips else 0)
         self._strips += 1
-        launch.sync_warp()
+        self._sync()
         self._write(tile, blocks)
         if self.by_tma:
             code.ptx("fence.proxy.async.shared::cta")
-        launch.sync_warp()
+        self._sync()
         if self.by_tma:
             with launch.one_lane():
                 with code.when(tma_may_clip):
@@ -93,6 +95,9 @@ class EpilogueStore:
             reader.read(first // BAND + step, into=[words[4 * step : 4 * step + 4]])
         return words
 
+    def _sync(self) -> None:
+        launch.sync_warp()
+
     def _slot(self, slot: int, width: int) -> SharedTile:
         shape = (BAND, width)[:: -1 if self.transposed else 1]
         return SharedTile.at(self.base + slot * SLOT_BYTES, *shape)
@@ -108,8 +113,9 @@ class EpilogueStore:
     def _write(self, tile: SharedTile, blocks: Sequence[Sequence[Expr]]) -> None:
         lane = self.cta.lane
         if self.transposed:
-            writer = SliceReader(tile, "a_transposed", lane, 0, BAND)
-            for step, pair in enumerate(zip(blocks[::2], blocks[1::2], strict=True)):
+            writer = SliceReader(tile, "a_transposed", lane, self.first_row, BAND)
+            # A single block is written twice, and its copy is never stored.
+            for step, pair in enumerate(zip(blocks[::2], blocks[1::2] or blocks, strict=True)):
                 writer.write(step, [*pair[0], *pair[1]], self.cta.gpu.hopper)
         elif self.cta.gpu.hopper and len(blocks) > 1:
             cursor = tile.cursor(lane % 16, lane // 16 * BLOCK)
@@ -122,3 +128,20 @@ class EpilogueStore:
             for block, words in enumerate(blocks):
                 for half, word in enumerate(words):
                     memory.store_shared(cursor.address(8 * half, block * BLOCK), [word])
+
+
+class WarpgroupStore(EpilogueStore):
+    """For transposed strips. One warp's would have rows of 32 bytes, which TMA stores slowly.
+
+    So a warpgroup's four warps pool their slots, and the one whose `first_row` is 0 must store.
+    """
+
+    def __init__(self, cta: launch.Cta, base: Expr, slots: int, warp: Expr) -> None:
+        super().__init__(cta, base - warp % 4 * (slots * SLOT_BYTES), slots, True, True)
+        self.first_row, self._barrier = warp % 4 * BAND, _FIRST_BARRIER + warp // 4
+
+    def _sync(self) -> None:
+        launch.sync_threads(self._barrier, 4 * WARP)
+
+    def _slot(self, slot: int, width: int) -> SharedTile:
+        return SharedTile.at(self.base + slot * 4 * SLOT_BYTES, width, 4 * BAND)

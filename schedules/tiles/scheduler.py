@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr
@@ -68,6 +68,7 @@ class Tiling:
     tile_rows: int
     tile_columns: int
     band: int
+    bands_of_columns: bool = field(default=False, kw_only=True)
 
     @property
     def column_tiles(self) -> Expr:
@@ -95,7 +96,10 @@ class Tiling:
             yield self._tile(b, within, row_tiles, 0, ex.i32(self.rows))
 
     def _tile(self, b: Expr, index: Expr, row_tiles: Value, first_row: Value, end: Expr) -> Tile:
-        row, column = banded(index, row_tiles, self.column_tiles, self.band)
+        if self.bands_of_columns:
+            column, row = banded(index, self.column_tiles, row_tiles, self.band)
+        else:
+            row, column = banded(index, row_tiles, self.column_tiles, self.band)
         row = code.variable("tile_row", first_row + row * self.tile_rows)
         return Tile(b, row, code.variable("tile_column", column * self.tile_columns), end)
 

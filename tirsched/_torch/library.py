@@ -36,9 +36,7 @@ def compiled(
 @functools.cache
 def _plan(kernel: str, arguments: Fixed, device: torch.device) -> Plan:
     lookup = lookup_in(os.environ.get("TIRSCHED_LOGS") or None)
-    return plan(
-        kernel_function(kernel, arguments), detected(device.index), lookup, built_on_use=True
-    )
+    return plan(kernel_function(kernel, arguments), detected(device.index), lookup)
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from tirsched.schedules.products.gemm.legality import (
 from tirsched.schedules.products.gemm.problem import Config, Mma, Problem, Wgmma
 from tirsched.schedules.products.gemm.resources import (
     has_room_to_stage,
+    sides,
 )
 from tirsched.schedules.products.gemm.timing import estimate_us
 from tirsched.schedules.tiles import wgmma
@@ -43,9 +44,12 @@ def _is_useful(problem: Problem, m: int, config: Config, gpu: Gpu) -> bool:
     """Not if a warpgroup or a CTA has no rows, or if it splits sums that fill the GPU anyway."""
     if not isinstance(config, Wgmma) or problem.weights.packed or problem.grouped:
         return True
-    tiles = ceil_div(m, config.rows) * ceil_div(problem.n, config.columns) * problem.batch
-    has_rows = max(config.rows - wgmma.ROWS, config.rows * (config.cluster_rows - 1)) < m
-    return has_rows and (config.split == 1 or tiles < gpu.sms)
+    height, width = sides(problem, m, config)
+    tiles = ceil_div(height, config.rows) * ceil_div(width, config.columns) * problem.batch
+    has_rows = max(config.rows - wgmma.ROWS, config.rows * (config.cluster_rows - 1)) < height
+    # Larger clusters strand some SMs, so they serve only a single wave that leaves those idle.
+    is_spread = config.cluster <= 2 or tiles * config.split <= gpu.sms or config.split > 1
+    return has_rows and is_spread and (config.split == 1 or tiles < gpu.sms)
 
 
 @functools.cache
@@ -57,15 +61,16 @@ def _legal(problem: Problem, few_rows: bool, gpu: Gpu) -> list[Config]:
 
 def _wgmma_tiles(problem: Problem, few_rows: bool, gpu: Gpu) -> Iterator[Wgmma]:
     clusters = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8)]
+    if problem.bits == (16, 16) and not problem.grouped:
+        clusters += [(4, 1, 1), (1, 4, 1), (4, 2, 1), (2, 4, 1)]
     shapes = [(64, 1), (128, 2), (192, 3), (256, 2)]
     fp8 = problem.dtype == FP8
     depths = (FP8_BLOCK,) if fp8 else _PACKED_DEPTHS if problem.weights.packed else (64,)
-    for (rows, warpgroups), columns, cluster, depth in itertools.product(
-        shapes, range(16, 257, 8), clusters, depths
+    for swap, (rows, warpgroups), columns, cluster, depth in itertools.product(
+        range(1 + problem.can_swap), shapes, range(16, 257, 8), clusters, depths
     ):
-        tile = _completed(
-            problem, few_rows, Wgmma(rows, columns, warpgroups, 0, depth, *cluster), gpu
-        )
+        bare = Wgmma(rows, columns, warpgroups, 0, depth, *cluster, swap=swap)
+        tile = _completed(problem, few_rows, bare, gpu)
         yield from (c for c in _endings(problem, tile) if has_room_to_stage(problem, c))
 
 
@@ -87,13 +92,15 @@ def _completed(problem: Problem, few_rows: bool, bare: Wgmma, gpu: Gpu) -> Wgmma
     if fp8 and bare.warpgroups == 1 and in_half >= GEMM.enough_stages:
         stages = in_half
     # A wave reads least from memory when its tiles form a square.
-    band = max(2 ** int(math.log2(gpu.sms * bare.columns * right / (bare.rows * left)) / 2), 2)
+    aspect = (bare.columns * right / (bare.rows * left)) ** (-1 if bare.swap else 1)
+    band = max(2 ** int(math.log2(gpu.sms * aspect) / 2), 2)
     chosen = {"stages": min(stages, GEMM.most_stages), "band": band}
     if fp8:  # unrolling any further would make ptxas spill registers
         chosen["unrolled"] = 2 if packed else 4
     elif packed and bare.columns <= 64 and bare.rows == wgmma.ROWS * bare.warpgroups:
         chosen["at_once"] = bare.depth // 2  # a narrow product is too short to hide the unpacking
-    weight_bytes = (bare.rows * left if packed else bare.columns * right) * bare.depth // 8
+    weight_bits = bare.rows * left if problem.weights_left(bare) else bare.columns * right
+    weight_bytes = weight_bits * bare.depth // 8
     streaming = few_rows and not problem.grouped
     if streaming and weight_bytes >= GEMM.least_prefetched_bytes:
         short = problem.k <= GEMM.short_sum and not packed

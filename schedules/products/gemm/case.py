@@ -8,6 +8,7 @@ from typing import Any, cast
 from tvm import tirx
 
 from tirsched.schedules.core import expr as ex
+from tirsched.schedules.core import log_format
 from tirsched.schedules.core.case import Branch, Case, StandIn
 from tirsched.schedules.core.checks import tile_check
 from tirsched.schedules.core.hardware import Gpu
@@ -23,7 +24,6 @@ from tirsched.schedules.tiles.scheduler import fewest_workers
 
 # A tile that just fills one wave at `m` rows may be a poor one for more.
 _LARGER, _RERANKED = (1, 1.5, 3, 4), 24
-_MOST_KERNELS = 16  # of a function whose kernels are built on use
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,11 @@ class GemmCase(Case[Config]):
             key=lambda one: sum(estimate_us(self.problem, m, one, self.gpu) / m for m in counts),
         )
         # A cluster rounds its side up to pairs of tiles, which costs a wave at some row counts.
-        if isinstance(best, Wgmma) and not self.gemm.weights_left and best.cluster_rows > 1:
+        if (
+            isinstance(best, Wgmma)
+            and best.cluster_rows > 1
+            and not self.problem.weights_left(best)
+        ):
             across = replace(best, cluster_rows=1, cluster_columns=2)
             if across in ranked and self.problem.n % (2 * best.columns) == 0:
                 best = across
@@ -67,13 +71,26 @@ class GemmCase(Case[Config]):
     def fits(self, config: Config) -> bool:
         return fits(self.problem, config, self.gpu)
 
+    def decode(self, text: str) -> Config | None:
+        """A plain product's swapped tile covers the same outputs of a fused one, unswapped."""
+        tile = log_format.decode(text.removeprefix(log_format.NEAR), [Wgmma])
+        if tile and tile.swap and text.startswith(log_format.NEAR) and not self.problem.can_swap:
+            sides = {"rows": tile.columns, "columns": tile.rows, "swap": 0}
+            sides |= {"cluster_rows": tile.cluster_columns, "cluster_columns": tile.cluster_rows}
+            text = log_format.NEAR + log_format.encode(replace(tile, **sides))
+        return super().decode(text)
+
     def checks(self, config: Config) -> list[tirx.Stmt]:
-        return [tile_check(self.gemm.tiling(config.rows, config.columns, config.band).most_tiles)]
+        tiling = self._oriented(config).tiling(config.rows, config.columns, config.band)
+        return [tile_check(tiling.most_tiles)]
+
+    def _oriented(self, config: Config) -> Gemm:
+        return replace(self.gemm, swapped=True) if config.swap else self.gemm
 
     def emit(self, config: Config) -> None:
         if isinstance(config, Wgmma):
             spared = resources.producer_registers(self.problem, config)
-            hopper.Kernel(self.gemm, self.problem, config, self.gpu, spared).emit()
+            hopper.Kernel(self._oriented(config), self.problem, config, self.gpu, spared).emit()
         else:
             resident = resources.occupancy(self.problem, self.m, config, self.gpu).ctas_per_sm
             ampere.Kernel(self.gemm, self.problem, config, self.gpu, resident).emit()
@@ -87,7 +104,7 @@ class GemmCase(Case[Config]):
         return with_own, with_theirs
 
     @staticmethod
-    def dealt(branches: list[Branch], most: int | None) -> list[tuple[Branch, Any]]:
+    def dealt(branches: list[Branch], most: int) -> list[tuple[Branch, Any]]:
         cases = [cast(GemmCase, branch.case) for branch in branches]
         last, rows = cases[-1], cases[-1].gemm.product.rows.size
         if ex.static(rows) or last.problem.grouped or last.m < dispatch.RUN:
@@ -95,8 +112,8 @@ class GemmCase(Case[Config]):
         few = [case for case in cases if case.m < dispatch.RUN]
         many = cases[len(few) :]
         runs = dispatch.runs_between(many[0].above, None if last.has_no_limit else last.m)
-        ranked = [case.m for case in many] + ([] if most else dispatch.finer_counts(runs))
-        default, allowed = last.candidates()[0], (most or _MOST_KERNELS) - len(few)
+        ranked = [case.m for case in many]
+        default, allowed = last.candidates()[0], most - len(few)
         owned = dispatch.dealt(last.problem, runs, default, ranked, allowed, last.gpu)
 
         def branch(own: list[int]) -> Branch:
@@ -115,7 +132,8 @@ class GemmCase(Case[Config]):
             int(ex.simplify(ex.substitute(axes.size, sizes)))
             for axes in (product.rows, product.batch)
         )
-        return per_call.best_at(self.problem, m, batch, self.gpu) if self.problem.n else None
+        is_known = self.problem.n and not self.problem.grouped
+        return per_call.best_at(self.problem, m, batch, self.gpu) if is_known else None
 
     def estimate_us(self, config: Config, gpu: Gpu) -> float:
         return estimate_us(self.problem, self.m, config, gpu)
@@ -141,6 +159,8 @@ class GemmCase(Case[Config]):
         }
         if self.gemm.weights_left:
             facts["weights"] = "unpacked in registers"
+        if config.swap:
+            facts["operands"] = "swapped: the tile's rows are those of the weights"
         if config.split > 1:
             facts["split-K"] = f"{config.split} {'CTAs' if isinstance(config, Wgmma) else 'warps'}"
         if isinstance(config, Mma):

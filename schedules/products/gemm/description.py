@@ -33,13 +33,14 @@ _GRAIN = 32  # columns, of which the narrowest tile of either form has a whole n
 class Gemm:
     """A tile's rows follow the left operand, and its columns the right one.
 
-    The activations are on the left, unless the weights are packed.
+    The activations are on the left, unless the weights are packed or the two are `swapped`.
     """
 
     product: Product
     activations: Factor
     weights: Factor
     counts: Buffer | None  # of a grouped product: it deals the rows out to the batch
+    swapped: bool = False
 
     @staticmethod
     def of(product: Product, counts: Buffer | None) -> "Gemm | None":
@@ -51,7 +52,7 @@ class Gemm:
 
     @property
     def weights_left(self) -> bool:
-        return self.weights.format.packed
+        return self.weights.format.packed or self.swapped
 
     @property
     def left(self) -> Factor:
@@ -157,7 +158,8 @@ class Gemm:
         sizes = (self.output.batch.size, self.output.rows.size, self.output.columns.size)
         columns //= len(self.totals)
         if self.counts is None:
-            return Tiling(*sizes, rows, columns, band)
+            # Neighbouring CTAs should read the same weights, which L2 then sends only once.
+            return Tiling(*sizes, rows, columns, band, bands_of_columns=self.swapped)
         return GroupedTiling(*sizes, rows, columns, band, self.counts)
 
     def describe(self, m: int) -> Problem:

@@ -16,18 +16,12 @@ from tirsched.schedules.products.gemm.timing import estimate_us
 
 RUN = 64
 _LAST_RUN = 63  # it has no end
-LAST_BOUND = (_LAST_RUN + 1) * RUN
 _SHORTLIST = 4  # tiles of each row count that is ranked
 _LEAST_SAVING, _LEAST_SAVED_US = 0.03, 0.2  # at some row count, for one more kernel
 
 
 def runs_between(above: int, most: int | None) -> range:
     return range(above // RUN, _LAST_RUN + 1 if most is None else most // RUN)
-
-
-def finer_counts(runs: range) -> list[int]:
-    """Row counts about an eighth apart."""
-    return [(run + 1) * RUN for run in runs if run % (run // 8 + 1) == 0]
 
 
 def dealt(

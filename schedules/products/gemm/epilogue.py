@@ -64,7 +64,16 @@ def plainly_read(gemm: Gemm) -> list[Buffer]:
 
 
 class Epilogue:
-    def __init__(self, gemm: Gemm, tiling: Tiling, cta: launch.Cta, base: Expr, slots: int) -> None:
+    def __init__(
+        self,
+        gemm: Gemm,
+        tiling: Tiling,
+        cta: launch.Cta,
+        base: Expr,
+        slots: int,
+        warp: Expr | None = None,
+    ) -> None:
+        """`warp` counts those that multiply, if they do so in warpgroups."""
         self.gemm, self.tiling, self.cta = gemm, tiling, cta
         output = self.output = gemm.output
         self.transposed = gemm.weights_left
@@ -77,6 +86,8 @@ class Epilogue:
         self.writer = epilogue_store.EpilogueStore(
             cta, base, slots, self.layout is not None, self.transposed
         )
+        if self.transposed and self.layout is not None and warp is not None:
+            self.writer = epilogue_store.WarpgroupStore(cta, base, slots, warp)
         self.maps = tma.StripStores(cta, self.layout)
         self.formulas = gemm.formulas
         by_row = (one for one in self.formulas.all[-1].inputs if one.by_row)
@@ -257,7 +268,8 @@ class Epilogue:
         )
 
     def _tma_store(self, b: Expr, row: Expr, column: Expr, strip: SharedTile) -> None:
-        self.maps.store(strip, row, column, self.output.batch.at(b))
+        with code.when(self.writer.first_row < 1):
+            self.maps.store(strip, row, column, self.output.batch.at(b))
 
     def _store_pairs(self, sums: Fragment, tile: Tile, strip: Strip) -> None:
         window, whole = self._window(tile, tile.row, tile.column), self.tiling.columns_are_whole

@@ -72,7 +72,7 @@ class Kernel:
         self.tiling = gemm.tiling(
             config.rows * config.cluster_rows,
             config.columns * config.cluster_columns,
-            ceil_div(config.band, config.cluster_rows),
+            ceil_div(config.band, config.cluster_columns if config.swap else config.cluster_rows),
         )
         tiles, slots = self.tiling.most_tiles, gpu.clusters(config.cluster)
         if config.split > 1:  # the partial sums overwrite the stages, so there is no next tile
@@ -101,7 +101,9 @@ class Kernel:
             with self.roles.consumer():
                 slots = self.roles.consumer_warp * (_STORE_SLOTS * epilogue_store.SLOT_BYTES)
                 base = self.store_slots + slots
-                epilogue = Epilogue(self.gemm, self.tiling, cta, base, _STORE_SLOTS)
+                epilogue = Epilogue(
+                    self.gemm, self.tiling, cta, base, _STORE_SLOTS, self.roles.consumer_warp
+                )
                 with epilogue.maps.prefetched(self.roles.consumer_warp < 1):
                     self._consume(epilogue)
             if config.split > 1:  # a peer may still read this CTA's partial sums

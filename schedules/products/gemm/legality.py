@@ -11,7 +11,7 @@ from tirsched.schedules.tiles.roles import consumer_registers
 from tirsched.tir_kernels._integers import ceil_div
 from tirsched.tir_kernels._products.quantize import FP8, FP8_BLOCK
 
-_MAY_BE_ZERO = ("trim", "defer", "prefetch")
+_MAY_BE_ZERO = ("trim", "defer", "prefetch", "swap")
 
 
 def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
@@ -47,7 +47,8 @@ def _wgmma_fits(problem: Problem, config: Wgmma, gpu: Gpu) -> bool:
         and config.columns % (_column_unit(problem) * config.split) == 0
         and config.depth in (64, 128, 256)
         and config.stages <= 32
-        and max(config.cluster_rows, config.cluster_columns) <= 2
+        and (problem.can_swap or not config.swap)
+        and max(config.cluster_rows, config.cluster_columns) <= 4
         and config.cluster in (1, 2, 4, 8)
         and registers(problem, config) <= consumer_registers(config.warpgroups)
         and (
@@ -63,7 +64,7 @@ def _wgmma_fits(problem: Problem, config: Wgmma, gpu: Gpu) -> bool:
 
 
 def _column_unit(problem: Problem) -> int:
-    """Of the columns that each part of a split sum stores. A transposed store takes two blocks."""
+    """Of the columns that each part of a split sum stores. Scales come for two blocks."""
     return 16 if problem.weights.packed else 8
 
 

@@ -77,7 +77,7 @@ class LongSumCase(GemmCase):
         return 0, math.inf  # each row count has parts of its own
 
     @staticmethod
-    def dealt(branches: list[Branch], most: int | None) -> list[tuple[Branch, Any]]:
+    def dealt(branches: list[Branch], most: int) -> list[tuple[Branch, Any]]:
         return []
 
     def emit(self, config: Config) -> None:

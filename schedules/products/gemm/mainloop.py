@@ -43,7 +43,7 @@ class Stream:
 
 def multiply(stream: Stream, sums: Fragment, count: Expr, deferred: Deferred | None) -> None:
     gemm, weights = stream.gemm, None
-    if gemm.weights_left:
+    if gemm.weights.format.packed:
         weights = Dequantiser(gemm.weights.format, gemm.dtype, stream.left, sums)
     previous = code.variable("previous", 0)
     sums.fill(0.0)

@@ -5,42 +5,40 @@ from dataclasses import replace
 
 from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.products.gemm.candidates import candidates
-from tirsched.schedules.products.gemm.dispatch import LAST_BOUND, RUN
 from tirsched.schedules.products.gemm.problem import Config, Problem, Wgmma
 from tirsched.schedules.products.gemm.timing import estimate_us
 from tirsched.schedules.tiles.formats.dense import Dense
+from tirsched.schedules.tiles.fragment import BLOCK
 from tirsched.tir_kernels._integers import power_of_two, round_up
 
-_MANY_ROWS = (4200, 4700, 5400, 6500, 7800, 10000, 16384)
 _TINY_SUM, _TINY_PRODUCTS = 1024, 1 << 27  # terms of one output, and of all
+_STEPS = (1, 4, 8, 16, 32, 64)  # into which the power of two above a row count is cut
+_LEAST_SAVING, _LEAST_SAVED_US = 0.025, 0.1  # for one more kernel
 
 
-def best_at(problem: Problem, m: int, batch: int, gpu: Gpu) -> Config | None:
-    """`None` where `dispatch` has chosen as well."""
-    if problem.grouped:
-        return None
-    is_dense, batch = isinstance(problem.weights, Dense), problem.batch or power_of_two(batch)
-    if is_dense and problem.batch == 1 and m > LAST_BOUND:
-        return min(_for_many_rows(problem, gpu), key=lambda one: estimate_us(problem, m, one, gpu))
-    m = round_up(m, max(RUN, power_of_two(m) // 4))
-    is_tiny = is_dense and problem.k <= _TINY_SUM
-    is_tiny = is_tiny and batch * m * problem.n * problem.k <= _TINY_PRODUCTS
-    return _best(replace(problem, batch=batch), m, is_tiny, gpu) if is_tiny or batch > 1 else None
-
-
-@functools.cache
-def _for_many_rows(problem: Problem, gpu: Gpu) -> list[Config]:
-    """With a narrow output, even so many rows make few waves, and no one tile fills the last."""
-    return [candidates(problem, m, gpu)[0] for m in _MANY_ROWS]
+def best_at(problem: Problem, m: int, batch: int, gpu: Gpu) -> Config:
+    """That of the roundest row count whose tile is about as quick, so that calls share kernels."""
+    problem = replace(problem, m=0, batch=problem.batch or power_of_two(batch))
+    counts = [round_up(m, max(power_of_two(m) // steps, BLOCK)) for steps in _STEPS]
+    tiles = [_best(problem, count, gpu) for count in counts]
+    times = [_time_us(problem, counts[-1], tile, gpu) for tile in tiles]
+    allowed = min(times) + max(_LEAST_SAVING * min(times), _LEAST_SAVED_US)
+    return next(tile for tile, us in zip(tiles, times, strict=True) if us <= allowed)
 
 
 @functools.cache
-def _best(problem: Problem, m: int, is_tiny: bool, gpu: Gpu) -> Config:
-    """A kernel of PyTorch's comes before it, and hides none of the Hopper form's longer start."""
-
-    def time_us(config: Config) -> float:
-        start = gpu.fit.gemm.exposed_start_us * isinstance(config, Wgmma)
-        return estimate_us(problem, m, config, gpu) + start
-
+def _best(problem: Problem, m: int, gpu: Gpu) -> Config:
+    is_tiny = isinstance(problem.weights, Dense) and problem.k <= _TINY_SUM
+    is_tiny = is_tiny and problem.batch * m * problem.n * problem.k <= _TINY_PRODUCTS
     forms = [problem, *[replace(problem, tma=False)] * is_tiny]
-    return min((candidates(form, m, gpu)[0] for form in forms), key=time_us)
+    firsts = (candidates(form, m, gpu)[0] for form in forms)
+    best = min(firsts, key=lambda config: _time_us(problem, m, config, gpu))
+    # With no kernel to overlap, a prefetch of plain weights only delays their loads.
+    is_plain = isinstance(best, Wgmma) and isinstance(problem.weights, Dense)
+    return replace(best, prefetch=0) if is_plain else best
+
+
+def _time_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
+    """A kernel of PyTorch's comes before it, and hides none of the Hopper form's longer start."""
+    start = gpu.fit.gemm.exposed_start_us * isinstance(config, Wgmma)
+    return estimate_us(problem, m, config, gpu) + start

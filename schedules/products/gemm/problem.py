@@ -57,6 +57,15 @@ class Problem:
         """Whether the right operand has scales too, as with block-scaled fp8."""
         return bool(self.weights.group) and not self.weights.packed
 
+    @property
+    def can_swap(self) -> bool:
+        """An epilogue's inputs are loaded along a tile's rows, so there must be none."""
+        plain = isinstance(self.weights, Dense) and self.layout == "nk" and not self.grouped
+        return plain and self.fusion == Fusion()
+
+    def weights_left(self, config: "Wgmma | Mma") -> bool:
+        return self.weights.packed or bool(config.swap)
+
     def stage_bytes(self, config: "Wgmma | Mma") -> int:
         left, right = self.bits
         return (config.rows * left + config.columns * right) * config.depth // 8
@@ -90,7 +99,7 @@ class Wgmma:
     # CTAs side by side, which share their activations.
     cluster_columns: int = logged("cluster_columns", 1)
     split: int = logged("split", 1)  # CTAs that share one tile's sum
-    # Rows of tiles that the tile scheduler takes before it goes across.
+    # Tiles of activations that the tile scheduler takes before it moves on to other weights.
     band: int = logged("band", 8)
     trim: int = logged("trim", 1)  # launch the fewest CTAs that keep the number of waves
     defer: int = logged("defer", 0)  # store a tile while the next one is multiplied
@@ -103,6 +112,8 @@ class Wgmma:
     unrolled: int = logged("unrolled", 1)
     # Steps of weights that move to L2 while the previous kernel ends.
     prefetch: int = logged("prefetch", 0)
+    # Plain weights give the tile's rows, so that its columns can follow a ragged row count by 8.
+    swap: int = logged("swap", 0)
 
     @property
     def threads(self) -> int:
@@ -123,6 +134,7 @@ class Mma:
     """The Ampere form."""
 
     kind: ClassVar[str] = "mma"
+    swap: ClassVar[int] = 0
     rows: int = logged("rows")
     columns: int = logged("columns")
     depth: int = logged("depth")

@@ -53,14 +53,14 @@ def producer_registers(problem: Problem, config: Wgmma) -> int:
     return scales.staging_registers(problem, config) if roomy else PRODUCER_REGISTERS
 
 
-def sides(problem: Problem, m: int) -> tuple[int, int]:
+def sides(problem: Problem, m: int, config: Config) -> tuple[int, int]:
     """The lengths that a tile's rows and columns divide."""
     n = problem.n or _TYPICAL_N
-    return (n, m) if problem.weights.packed else (m, n)
+    return (n, m) if problem.weights_left(config) else (m, n)
 
 
 def occupancy(problem: Problem, m: int, config: Config, gpu: Gpu) -> Occupancy:
-    (height, width), batch = sides(problem, m), problem.batch or TYPICAL_BATCH
+    (height, width), batch = sides(problem, m, config), problem.batch or TYPICAL_BATCH
     down, across = ceil_div(height, config.rows), ceil_div(width, config.columns)
     if isinstance(config, Mma):
         return Occupancy(

@@ -1,4 +1,4 @@
-"""The time model of a fit. Its fitted numbers are in `core.calibration`."""
+"""The time model of a GEMM. Its fitted numbers are in `core.calibration`."""
 
 import math
 from typing import NamedTuple
@@ -7,6 +7,7 @@ from tirsched.schedules.core.calibration import GEMM, Gemm, overlapped
 from tirsched.schedules.core.hardware import WARP, Gpu
 from tirsched.schedules.core.occupancy import Occupancy
 from tirsched.schedules.products.gemm import zeros
+from tirsched.schedules.products.gemm.plain_timing import plain_us
 from tirsched.schedules.products.gemm.problem import Config, Mma, Problem, Wgmma
 from tirsched.schedules.products.gemm.resources import (
     TYPICAL_BATCH,
@@ -34,8 +35,11 @@ class _Tile(NamedTuple):
 
 def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
     chip, fit = gpu.fit.chip, gpu.fit.gemm
-    use, (height, width) = occupancy(problem, m, config, gpu), sides(problem, m)
+    use, (height, width) = occupancy(problem, m, config, gpu), sides(problem, m, config)
     left, right = (bits / 16 for bits in problem.bits)
+    if isinstance(config, Wgmma) and problem.bits == (16, 16):
+        hidden = fit.hidden_epilogue * (1 - 1 / use.waves) * config.defer
+        return plain_us(problem, m, config, use, _epilogue_cycles(fit, problem, config, hidden))
     if isinstance(config, Wgmma):
         tile = _on_hopper(problem, m, config, use)
     else:
@@ -61,6 +65,7 @@ def estimate_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
 
 
 def _on_hopper(problem: Problem, m: int, config: Wgmma, use: Occupancy) -> _Tile:
+    """With fp8 or packed weights."""
     fit = use.gpu.fit.gemm
     (left, right), packed = (bits / 16 for bits in problem.bits), problem.weights.packed
     cores, unpacking = (
@@ -68,10 +73,7 @@ def _on_hopper(problem: Problem, m: int, config: Wgmma, use: Occupancy) -> _Tile
         _unpacking_cycles(fit, problem, config),
     )
     few = m * (problem.batch or TYPICAL_BATCH) <= GEMM.few_rows and not packed
-    # In 16 bits, one warpgroup that waits for its neighbour's loads loses what sharing them saves.
-    is_alone = config.rows == wgmma.ROWS and problem.bits == (16, 16)
-    multicast = 1 if few or is_alone else config.cluster_columns
-    shared = 1 if is_alone else config.cluster_rows
+    multicast = 1 if few else config.cluster_columns
     exposed = (
         fit.third_warpgroup_cycles * (config.warpgroups > 2) + unpacking * fit.exposed_unpacking
     )
@@ -82,21 +84,22 @@ def _on_hopper(problem: Problem, m: int, config: Wgmma, use: Occupancy) -> _Tile
             + _promotion_cycles(fit, problem, config)
             + unpacking
         )
-    elif packed:
+    else:
         exposed += fit.register_product_cycles * config.depth / config.at_once / config.warpgroups
     outputs = config.rows * config.columns
-    storing = outputs / fit.stored_per_cycle / (use.waves if config.defer else 1)
+    storing = outputs / fit.stored_per_cycle
     bands = config.rows // config.warpgroups // wgmma.ROWS
     storing += fit.strip_cycles * bands * len([*strips(config.columns)])
     storing += fit.odd_store_cycles * outputs * (config.columns % 16 > 0)
-    hidden = fit.hidden_epilogue * (1 - 1 / use.waves) * config.defer
-    finish = fit.wgmma_finish_cycles + storing + _epilogue_cycles(fit, problem, config, hidden)
+    finish = fit.wgmma_finish_cycles + storing + _epilogue_cycles(fit, problem, config, 0)
     if config.split > 1:
         finish += fit.split_cycles * config.split + outputs / fit.reduced_per_cycle
-    present_rows = min(config.rows, sides(problem, m)[0])  # rows past the edge are not fetched
+    present_rows = min(
+        config.rows, sides(problem, m, config)[0]
+    )  # rows past the edge are not fetched
     return _Tile(
         cores,
-        fetched=present_rows * left / multicast + config.columns * right / shared,
+        fetched=present_rows * left / multicast + config.columns * right / config.cluster_rows,
         read=config.rows
         // wgmma.ROWS
         * (wgmma.ROWS * left * config.pieces + config.columns * right),
@@ -120,7 +123,7 @@ def _on_ampere(problem: Problem, m: int, config: Mma, use: Occupancy) -> _Tile:
     storing += _epilogue_cycles(fit, problem, config, 0)
     return _Tile(
         cores * (1 + fit.issue_gap_warps / (config.threads // WARP * at_once)),
-        fetched=min(config.rows, sides(problem, m)[0]) * left + config.columns * right,
+        fetched=min(config.rows, sides(problem, m, config)[0]) * left + config.columns * right,
         read=config.rows * left * config.warp_columns + config.columns * config.warp_rows,
         steps=ceil_div(problem.k, config.depth),
         step_cycles=fit.barrier_cycles / at_once,
