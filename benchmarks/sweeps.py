@@ -2,12 +2,14 @@
 
 import argparse
 import math
+import operator
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
+from rivals import Rivals
 from rows import print_rows
 from sweep_shapes import Attention, Product, attentions, products
 from torch import Tensor
@@ -20,6 +22,7 @@ from tirsched.schedules.core.choice import no_logs
 
 COLD_BYTES, MOST_COPIES, GRAPH_SECONDS = 400e6, 100, 5e-4
 PEER_DIFFERENCE = 2**-6  # of two bfloat16 results, by their norm
+SETTINGS = "alone", "behind"  # a copy of itself, and a kernel with which no launch overlaps
 Shape = Product | Attention
 Call = Callable[..., Tensor]
 SWEEPS: dict[str, tuple[Callable[[int], Iterator[Shape]], str]] = {
@@ -61,37 +64,49 @@ def contenders(shape: Shape) -> tuple[list[Tensor], Call, Call]:
     return tensors, ours, peer
 
 
-def measure(shape: Shape) -> dict[str, Any]:
+def measure(shape: Shape, rivals: int = 0) -> dict[str, Any]:
     """`us` and `peer_us` are of the setting in which ours does worse."""
     torch.manual_seed(0)
-    tensors, *calls = contenders(shape)
-    with mock.patch("tirsched._torch.library.lookup_in", lambda _: no_logs):
-        got, wanted = (call(*tensors).float() for call in calls)
-    if not (error := float((got - wanted).norm() / wanted.norm())) < PEER_DIFFERENCE:
-        raise RuntimeError(f"{shape}: the result differs from the peer's by {error:.3g}")
+    tensors, ours, peer = contenders(shape)
+    with (
+        mock.patch("tirsched._torch.library.lookup_in", lambda _: no_logs),
+        mock.patch("tirsched._torch.eager.compiled", kernels := Rivals(rivals)),
+    ):
+        ours(*tensors)
+    calls, wanted = kernels.calls(ours), peer(*tensors).float()
+    errors = [float((call(*tensors).float() - wanted).norm() / wanted.norm()) for call in calls]
+    if not all(error < PEER_DIFFERENCE for error in errors):
+        raise RuntimeError(f"{shape}: the results differ from the peer's by {errors}")
+    theirs, own, *others = times_us([peer, *calls], tensors)
+    us, peer_us = min(zip(own, theirs, strict=True), key=lambda pair: pair[1] / pair[0])
+    # As in the tuner, a rival wins only by what it gains in both settings.
+    regret = max(min(map(operator.truediv, own, other)) for other in (own, *others))
+    speedups = dict(zip(SETTINGS, map(operator.truediv, theirs, own), strict=True))
+    times = {"us": us, "peer_us": peer_us, "regret": regret}
+    return {"shape": str(shape), "error": errors[0]} | times | speedups
+
+
+def times_us(calls: list[Call], tensors: list[Tensor]) -> list[tuple[float, float]]:
+    """Of each call, in each of the `SETTINGS`."""
     copies = min(max(int(COLD_BYTES / sum(t.nbytes for t in tensors)), 2), MOST_COPIES)
     sets, counter = [[t.clone() for t in tensors] for _ in range(copies)], normal(1).zero_()
-
     # The host would set the time of a shorter graph.
-    sets *= math.ceil(GRAPH_SECONDS / copies / Replay(calls[1], sets).seconds(3))
+    sets *= math.ceil(GRAPH_SECONDS / copies / Replay(calls[0], sets).seconds(3))
 
     def behind_another(call: Callable[..., object]) -> Replay:
         return Replay(lambda *given: (counter.add_(1), call(*given)), sets)
 
-    replays = [*(Replay(call, sets) for call in calls), *map(behind_another, calls)]
+    replays = [one for call in calls for one in (Replay(call, sets), behind_another(call))]
     another = Replay(lambda: counter.add_(1), [()] * 500)
-    *times, other = compare([*replays, another], rounds=3, pause=0.02)
-    alone, behind = [t * 1e6 for t in times[:2]], [(t - other) * 1e6 for t in times[2:]]
-    us, peer_us = min(alone, behind, key=lambda pair: pair[1] / pair[0])
-    speedups = {"alone": alone[1] / alone[0], "behind": behind[1] / behind[0]}
-    return {"shape": str(shape), "us": us, "peer_us": peer_us, "error": error} | speedups
+    *us, other = (one * 1e6 for one in compare([*replays, another], rounds=3, pause=0.01))
+    return [(alone, behind - other) for alone, behind in zip(us[::2], us[1::2], strict=True)]
 
 
 def summary(name: str, seed: int, results: list[dict[str, Any]]) -> dict[str, Any]:
     worst, peer = min(results, key=lambda one: one["peer_us"] / one["us"]), SWEEPS[name][1]
     means = {
         f"mean_{setting}": round(statistics.geometric_mean(one[setting] for one in results), 3)
-        for setting in ("alone", "behind")
+        for setting in (*SETTINGS, "regret")
     }
     return {
         "workload": f"sweep:{name},worst",
@@ -110,8 +125,8 @@ def summary(name: str, seed: int, results: list[dict[str, Any]]) -> dict[str, An
 def rows(given: argparse.Namespace) -> Iterator[dict[str, Any]]:
     for name in [given.only] if given.only else SWEEPS:
         results = []
-        for shape in SWEEPS[name][0](given.seed):
-            results.append(one := measure(shape))
+        for shape in dict.fromkeys(SWEEPS[name][0](given.seed)):
+            results.append(one := measure(shape, given.rivals))
             print(
                 f"{shape}  {one['us']:.1f} us  {one['alone']:.2f}x, {one['behind']:.2f}x",
                 flush=True,
@@ -122,5 +137,6 @@ def rows(given: argparse.Namespace) -> Iterator[dict[str, Any]]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=SWEEPS)
-    parser.add_argument("--seed", type=int, default=3, help="the defaults were mended on 0 to 2")
+    parser.add_argument("--seed", type=int, default=3, help="the defaults were not fitted on 3")
+    parser.add_argument("--rivals", type=int, default=5, help="other kernels to time (default: 5)")
     print_rows(parser, rows)

@@ -138,6 +138,15 @@ def test_the_ampere_form_unpacks_weights_once_for_many_rows(kernel, device):
     check(device, f"{kernel}:m=513,n=16,k=128", A100)
 
 
+@both_devices
+def test_each_matrix_of_a_batch_is_unpacked(device):
+    for batch, launches in ((3, 2), (None, 1)):  # scratch has a fixed size
+        func = tir_kernels.gemm_int4(m=513, n=24, k=128, batch=batch)
+        (choice,) = planned(func, A100).choices
+        assert choice.branch.case.launches(choice.config) == launches
+    check(device, "gemm_int4:batch=3,m=513,n=24,k=128", A100)
+
+
 def test_fp8_weights_are_not_unpacked_first():
     (choice,) = planned(tir_kernels.gemm(m=2048, n=128, k=128, weights="fp8"), A100).choices
     assert choice.branch.case.launches(choice.config) == 1

@@ -14,6 +14,7 @@ from tvm.tirx import Expr, Var
 from tirsched.schedules.analysis.product.description import Product
 from tirsched.schedules.core import blocks, code
 from tirsched.schedules.core import expr as ex
+from tirsched.schedules.core.axes import Axes
 from tirsched.schedules.core.driver import stream_scratch
 from tirsched.schedules.core.hardware import Gpu
 from tirsched.schedules.products.gemm.case import GemmCase
@@ -34,18 +35,20 @@ _LONGEST_RUN = 16  # of weights in one word
 def is_worth_unpacking(case: GemmCase) -> bool:
     gemm, product = case.gemm, case.gemm.product
     if gemm.weights.format.packed:  # mma.sync's warps cannot unpack while others multiply
-        in_nibbles = gemm.weights.format.bits == 4 and gemm.counts is None
+        in_nibbles = gemm.weights.format.bits == 4
         computed = in_nibbles and case.m > _MOST_PACKED and not case.gpu.hopper
     else:
         is_loaded = isinstance(product.w, ir.TensorLoad)
         is_whole = gemm.weights.values.same_as(product.w)
         computed = is_whole and not is_loaded and case.m > MOST_STREAMED
-    plain = not (gemm.parts or product.gate or product.batch.extents)
+    plain = not (gemm.parts or product.gate) and gemm.counts is None
+    count = ex.static(_matrices(product).size)
     sizes = [ex.static(size) or 1 for size in (*product.columns.extents.values(), product.k)]
     whole = len(sizes) == 2 and all(size % PIECE == 0 for size in sizes)
     # A branch may keep a load within its tensor, and an index that is loaded may lie anywhere.
     direct = not ex.is_conditional(product.w) and not product.gathers
-    return computed and plain and direct and whole and math.prod(sizes) <= MAX_SIZE
+    fits = 0 < (count or 0) * math.prod(sizes) <= MAX_SIZE
+    return computed and plain and direct and whole and fits
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class UnpackingCase(GemmCase):
     @staticmethod
     def of(case: GemmCase) -> "UnpackingCase":
         product = replace(case.gemm.product, w=ex.cast(case.gemm.dtype, case.gemm.product.w))
-        axes = _axes(product)
+        axes = _matrices(product).extents | _axes(product)
         scratch = blocks.buffer("weights", [*axes.values()], ex.dtype_of(product.w))
         gemm = Gemm.of(replace(product, w=scratch[tuple(axes)]), None)
         assert gemm is not None
@@ -69,6 +72,11 @@ class UnpackingCase(GemmCase):
         with stream_scratch(scratch := self.gemm.product.w.source):
             _emit_unpacking(self.source, scratch, self.gpu)
             super().emit(config)
+
+
+def _matrices(product: Product) -> Axes:
+    """The axes of the batch along which the weights differ."""
+    return Axes({a: n for a, n in product.batch.extents.items() if ex.used(product.w, [a])})
 
 
 def _axes(product: Product) -> dict[Var, Expr]:
@@ -87,11 +95,14 @@ def _emit_unpacking(product: Product, scratch: tirx.Buffer, gpu: Gpu) -> None:
     for variable, count in zip(block, counts, strict=True):
         analyzer.bind(variable, ir.Range.from_min_extent(ex.i64(0), ex.i64(count)))
 
-    with launch.kernel(gpu, ceil_div(math.prod(counts), _THREADS), _THREADS, 0) as cta:
+    matrices = _matrices(product)
+    threads = int(matrices.size) * math.prod(counts)
+    with launch.kernel(gpu, ceil_div(threads, _THREADS), _THREADS, 0) as cta:
         cta.await_previous_kernel(ex.buffers_of(product.w))
         thread = cta.index * _THREADS + cta.thread
-        places = code.divide(tirx.min(thread, math.prod(counts) - 1), counts[1])
-        own, loaded = dict(zip(block, map(ex.i64, places), strict=True)), {}
+        matrix, place = code.divide(tirx.min(thread, threads - 1), math.prod(counts))
+        places = map(ex.i64, code.divide(place, counts[1]))
+        own, loaded = matrices.at(matrix) | dict(zip(block, places, strict=True)), {}
 
         def held(load: ir.TensorLoad) -> Expr:
             index = [analyzer.simplify(at) for at in load.indices]
@@ -108,16 +119,17 @@ def _emit_unpacking(product: Product, scratch: tirx.Buffer, gpu: Gpu) -> None:
             return ex.substitute(ex.rewrite(value, ir.TensorLoad, held), own)
 
         pieces = [
-            (block[0] * lines + line, block[1] * run + first)
+            (block[0] * lines + line, block[1] * run + start)
             for line in range(lines)
-            for first in range(0, run, PIECE)
+            for start in range(0, run, PIECE)
         ]
         values = [[weight(row, column + at) for at in range(PIECE)] for row, column in pieces]
         for (row, column), piece in zip(pieces, values, strict=True):
             inside = analyzer.simplify(tirx.all(row < height, column < width))
-            wanted = tirx.all(thread < math.prod(counts), ex.substitute(inside, own))
+            wanted = tirx.all(thread < threads, ex.substitute(inside, own))
             words = [*map(halves.join, piece[::2], piece[1::2])]
-            memory.store_global(ex.substitute(scratch[row, column], own), words, wanted)
+            first = scratch[(*matrices.extents, row, column)]
+            memory.store_global(ex.substitute(first, own), words, wanted)
 
 
 def _in_a_word(weights: Expr, axis: Var) -> int:
