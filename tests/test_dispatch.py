@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import A100, H100, both_devices, check, planned
+from support import A100, H100, both_devices, check, kernel_on, planned, random_arguments
 from tvm import te, topi
 
 from tirsched import tir_kernels, torch_ops
@@ -14,6 +14,7 @@ from tirsched._plan import plan
 from tirsched.schedules.core.choice import no_logs, pinned
 from tirsched.schedules.core.log_format import encode
 from tirsched.schedules.products.gemm.candidates import candidates
+from tirsched.schedules.products.gemm.problem import Wgmma
 from tirsched.schedules.products.gemm.timing import estimate_us
 
 N, K = 7680, 2560
@@ -55,6 +56,19 @@ def test_ragged_rows_become_the_tiles_columns_unless_an_epilogue_has_inputs():
     assert 0.75 < fused.config.rows / choice.config.columns < 1.5
 
 
+@both_devices
+@pytest.mark.parametrize("defer", [0, 1])
+def test_a_swapped_tile_applies_an_epilogue_without_inputs(defer, device):
+    x, w = te.placeholder((200, 64), "float16"), te.placeholder((136, 64), "float16")
+    func = te.create_prim_func([x, w, topi.nn.relu(topi.nn.dense(x, w))])
+    *inputs, out = random_arguments(func, device=device)
+    kernel_on(device, func, H100, Wgmma(128, 40, 2, 3, defer=defer, swap=1))(*inputs, out)
+    plain, exact = (
+        (inputs[0].to(t) @ inputs[1].to(t).T).relu() for t in (out.dtype, torch.float64)
+    )
+    assert largest_error(out, exact) <= allowed_error(plain, exact)
+
+
 def test_a_record_keeps_its_whole_range():
     tuned = planned(tir_kernels.gemm(m=512, n=N, k=K)).choices[0].branch.case
     config = tuned.candidates()[20]
@@ -71,7 +85,8 @@ def test_a_record_keeps_its_whole_range():
 def test_a_tiny_product_and_a_large_batch_get_kernels_of_their_own():
     chosen = plan(tir_kernels.gemm(m=None, n=128, k=64, batch=None), H100, no_logs)
     tiny, many = (chosen.kernel_for([[batch, 400, 64]])[1] for batch in (2, 500))
-    assert (tiny.kind, many.kind) == ("mma", "wgmma") and many.columns == 128
+    assert (tiny.kind, many.kind) == ("mma", "wgmma")
+    assert (many.rows if many.swap else many.columns) == 128
 
 
 ATTENTION = {"heads": 24, "kv_heads": 8, "dim": 128, "batch": None, "q_len": None, "kv_len": None}

@@ -1,6 +1,7 @@
 """What there is to tune in a workload or a module."""
 
 import os
+import re
 import warnings
 from collections import Counter
 from dataclasses import dataclass, field
@@ -105,7 +106,7 @@ def _measurable(
 ) -> tuple[str, str, Case[Any]] | None:
     """A specimen's source, its name and its case: of the function itself, or of a stand-in."""
     case = choice.branch.case
-    lookup = pinned({encode(case.problem): encode(choice.config)})  # which may decide the family
+    lookup = _pinned_at_any_batch(choice)  # which may decide the family
     if (fixed := at_typical_sizes(func, case)) is not None:
         measured = plan(fixed, target, lookup).choices[0].branch.case
         if type(measured) is type(case) and measured.fits(choice.config):
@@ -117,6 +118,13 @@ def _measurable(
     if not (case.is_measured_by(measured) and measured.fits(choice.config)):
         raise ValueError("no kernel of tir_kernels has operands like these to measure it on")
     return workload.text, workload.text, measured
+
+
+def _pinned_at_any_batch(choice: Choice) -> Lookup:
+    """A symbolic batch is measured at a typical size."""
+    unsized = partial(re.sub, r"batch=\d+", "batch")
+    own = pinned({unsized(encode(choice.branch.case.problem)): encode(choice.config)})
+    return lambda problem, arch: own(unsized(problem), arch)
 
 
 def _task(

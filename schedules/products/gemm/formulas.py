@@ -45,7 +45,8 @@ class Formula(NamedTuple):
         working = (
             one.key for one in nodes if not isinstance(one.key, Var | tirx.FloatImm | tirx.IntImm)
         )
-        return sum(costs.get(type(node), 1) for node in working) - len(self.values)
+        work = sum(costs.get(type(node), 1) for node in working) - len(self.values)
+        return max(work, len(self.inputs))
 
     @property
     def words(self) -> int:

@@ -12,7 +12,7 @@ from tirsched.schedules.tiles.fragment import BLOCK
 from tirsched.tir_kernels._integers import power_of_two, round_up
 
 _TINY_SUM, _TINY_PRODUCTS = 1024, 1 << 27  # terms of one output, and of all
-_STEPS = (1, 4, 8, 16, 32, 64)  # into which the power of two above a row count is cut
+_STEPS = (1, 4, 8, 16, 32, 64, 128)  # into which the power of two above a row count is cut
 _LEAST_SAVING, _LEAST_SAVED_US = 0.025, 0.1  # for one more kernel
 
 
