@@ -34,8 +34,9 @@ def _best(problem: Problem, m: int, gpu: Gpu) -> Config:
     firsts = (candidates(form, m, gpu)[0] for form in forms)
     best = min(firsts, key=lambda config: _time_us(problem, m, config, gpu))
     # With no kernel to overlap, a prefetch of plain weights only delays their loads.
-    is_plain = isinstance(best, Wgmma) and isinstance(problem.weights, Dense)
-    return replace(best, prefetch=0) if is_plain else best
+    if isinstance(best, Wgmma) and isinstance(problem.weights, Dense):
+        return replace(best, prefetch=0)
+    return best
 
 
 def _time_us(problem: Problem, m: int, config: Config, gpu: Gpu) -> float:
