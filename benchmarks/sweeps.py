@@ -137,6 +137,6 @@ def rows(given: argparse.Namespace) -> Iterator[dict[str, Any]]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=SWEEPS)
-    parser.add_argument("--seed", type=int, default=3, help="the defaults were not fitted on 3")
+    parser.add_argument("--seed", type=int, default=6, help="the defaults were not fitted on 6")
     parser.add_argument("--rivals", type=int, default=5, help="other kernels to time (default: 5)")
     print_rows(parser, rows)

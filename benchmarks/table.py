@@ -63,12 +63,13 @@ def results(groups: Groups) -> Iterator[str]:
 
 
 def sweeps(groups: Groups) -> Iterator[str]:
-    yield "| Sweep | Seed | Mean, behind itself | Mean, behind another | Worst | Its shape |"
-    yield "|---|--:|--:|--:|--:|---|"
+    yield "| Sweep | Seed | Mean, behind itself | Mean, behind another | Worst | Its shape | Regret |"
+    yield "|---|--:|--:|--:|--:|---|--:|"
     for row in (row for rows in groups.values() for row in rows if "shape" in row):
         ratios = row["mean_alone"], row["mean_behind"], row["peer_us"] / row["us"]
         name = row["workload"].removeprefix("sweep:").removesuffix(",worst")
-        yield f"| {name} | {row['seed']} | {' | '.join(map(figure, ratios))} | `{row['shape']}` |"
+        cells = name, row["seed"], *map(figure, ratios), f"`{row['shape']}`"
+        yield f"| {' | '.join(map(str, cells))} | {row['mean_regret'] - 1:.1%} |"
 
 
 def with_results(page: str) -> str:

@@ -1,5 +1,7 @@
 """A mixture of experts, and its routing, against float64."""
 
+import re
+
 import pytest
 import torch
 from support import (
@@ -15,6 +17,7 @@ from support import (
     cpu_kernel,
     kernel_on,
     planned,
+    source_of,
 )
 
 from tirsched import schedules, tir_kernels, torch_ops
@@ -143,6 +146,13 @@ def test_ties_go_to_the_lowest_index_and_nan_ranks_highest(options, device):
 )
 def test_every_default_builds_without_spills(options, target):
     assert_builds(planned(parse_workload(layer(1, 32, 4, 2880, 2880, options)).func(True), target))
+
+
+def test_each_copy_of_packed_weights_brings_its_whole_line_to_l2():
+    """A step takes half a line, and the next one the rest."""
+    text = layer(64, 128, 8, 256, 256, "weights=q4,group=128")
+    copies = re.findall(r'"cp\.async\.cg\S+', source_of(planned(parse_workload(text).func())))
+    assert copies and all(copy.endswith("L2::128B") for copy in copies)
 
 
 @pytest.mark.gpu

@@ -83,7 +83,7 @@ def test_a_function_is_measured_with_its_epilogue_and_recorded_apart_from_the_pl
     found = {task.key[0]: len(task.specimen.func().params) for task in tasks}
     assert found == {
         "gemm:dtype=float16,fusion=gated+heavy,k=64,m=128,n=256": 4,
-        "gemm:dtype=float16,k=128,m=128,n=64": 4,
+        "gemm:dtype=float16,fusion=light,k=128,m=128,n=64": 4,
     }
 
 

@@ -158,7 +158,7 @@ class PlainGemm:
     load_cycles: int = 2000
     l2_bytes_per_cycle: int = 54  # while all SMs are reading
     # Outside a cluster, neighbours ask for the same activations at once, and only this part counts.
-    coalesced_activations: float = 0.23
+    coalesced_activations: float = 0.75
     shared_reads: float = 0.78  # the parts of shared memory's nominal time that show
     shared_writes: float = 0.66
     third_warpgroup_cycles: int = 38

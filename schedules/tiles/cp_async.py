@@ -79,11 +79,15 @@ class Pieces:
     def gather(
         self, locate: Callable[[Expr], Row], columns: Value | None, offset: Value = 0
     ) -> None:
-        """`load` for rows that lie anywhere. All are located first, so that lookups overlap."""
+        """`load` for rows that lie anywhere. All are located first, so that lookups overlap.
+
+        `columns` is known only at run time where the tile is one step along longer rows.
+        """
         firsts = range(0, self.tile.rows, self.pass_rows)
         rows = [locate(self.row + first) for first in firsts]
-        # The rest of a line is another head's, whose CTA may need it only much later.
-        whole_lines = (ex.static(0 if columns is None else columns) or self.tile.columns) % 64 == 0
+        # Past a row's end lies another head, whose CTA may need it only much later.
+        end = ex.static(self.tile.columns if columns is None else columns)
+        whole_lines = end is None or end % 64 == 0
         for index, (_, column, address) in enumerate(self.each(offset)):
             row = rows[index // self.tile.panels]
             exists = ex.all_of([row.exists, columns is None or column < columns])

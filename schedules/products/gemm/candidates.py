@@ -27,6 +27,7 @@ from tirsched.tir_kernels._integers import ceil_div
 from tirsched.tir_kernels._products.quantize import FP8, FP8_BLOCK
 
 _PACKED_DEPTHS = (64, 128, 256)
+_MOST_BOUNDED = 1024  # rows; a kernel for more may also serve any larger count
 _LONG_ENOUGH = 8 * 64  # for every CTA of the widest split to have a step
 
 
@@ -41,11 +42,16 @@ def candidates(problem: Problem, m: int, gpu: Gpu) -> list[Config]:
 
 
 def _is_useful(problem: Problem, m: int, config: Config, gpu: Gpu) -> bool:
-    """Not if a warpgroup or a CTA has no rows, or if it splits sums that fill the GPU anyway."""
+    """Not if some of its rows or columns, its split or its deferred stores have nothing to do."""
     if not isinstance(config, Wgmma) or problem.weights.packed or problem.grouped:
         return True
     height, width = sides(problem, m, config)
-    tiles = ceil_div(height, config.rows) * ceil_div(width, config.columns) * problem.batch
+    across = ceil_div(width, config.columns)
+    tiles = ceil_div(height, config.rows) * across * problem.batch
+    if problem.can_swap and config.columns % 64 and across * (config.columns - 16) >= width:
+        return False
+    if config.defer and 0 < tiles <= gpu.sms and m <= _MOST_BOUNDED:
+        return False
     has_rows = max(config.rows - wgmma.ROWS, config.rows * (config.cluster_rows - 1)) < height
     # Larger clusters strand some SMs, so they serve only a single wave that leaves those idle.
     is_spread = config.cluster <= 2 or tiles * config.split <= gpu.sms or config.split > 1
@@ -77,7 +83,8 @@ def _wgmma_tiles(problem: Problem, few_rows: bool, gpu: Gpu) -> Iterator[Wgmma]:
 def _endings(problem: Problem, tile: Wgmma) -> list[Wgmma]:
     """The ways in which sums leave the tensor cores."""
     if problem.dtype != FP8:
-        return [tile] if problem.weights.packed else [tile, dataclasses.replace(tile, defer=1)]
+        at_once = problem.weights.packed or tile.cluster > 2  # which runs in a single wave
+        return [tile] if at_once else [tile, dataclasses.replace(tile, defer=1)]
     in_turn = tile if has_room_to_stage(problem, tile) else dataclasses.replace(tile, pieces=2)
     return [in_turn, dataclasses.replace(tile, pieces=2, partials=2)]
 
