@@ -29,6 +29,7 @@ SWEEPS: dict[str, tuple[Callable[[int], Iterator[Shape]], str]] = {
     "products": (products, "cublas"),
     "attention": (attentions, "cudnn"),
 }
+RIVALS = {"products": 5, "attention": 3}
 
 
 def normal(*shape: int) -> Tensor:
@@ -124,9 +125,9 @@ def summary(name: str, seed: int, results: list[dict[str, Any]]) -> dict[str, An
 
 def rows(given: argparse.Namespace) -> Iterator[dict[str, Any]]:
     for name in [given.only] if given.only else SWEEPS:
-        results = []
+        results, rivals = [], RIVALS[name] if given.rivals is None else given.rivals
         for shape in dict.fromkeys(SWEEPS[name][0](given.seed)):
-            results.append(one := measure(shape, given.rivals))
+            results.append(one := measure(shape, rivals))
             print(
                 f"{shape}  {one['us']:.1f} us  {one['alone']:.2f}x, {one['behind']:.2f}x",
                 flush=True,
@@ -138,5 +139,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=SWEEPS)
     parser.add_argument("--seed", type=int, default=6, help="the defaults were not fitted on 6")
-    parser.add_argument("--rivals", type=int, default=5, help="other kernels to time (default: 5)")
+    parser.add_argument("--rivals", type=int, help="other kernels to time for each shape")
     print_rows(parser, rows)

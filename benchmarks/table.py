@@ -63,7 +63,7 @@ def results(groups: Groups) -> Iterator[str]:
 
 
 def sweeps(groups: Groups) -> Iterator[str]:
-    yield "| Sweep | Seed | Mean, behind itself | Mean, behind another | Worst | Its shape | Regret |"
+    yield "| Sweep | Seed | Mean, behind itself | behind another | Worst | Its shape | Regret |"
     yield "|---|--:|--:|--:|--:|---|--:|"
     for row in (row for rows in groups.values() for row in rows if "shape" in row):
         ratios = row["mean_alone"], row["mean_behind"], row["peer_us"] / row["us"]
