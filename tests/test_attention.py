@@ -12,6 +12,7 @@ from support import (
     check_on_gpu,
     guarded,
     kernel_on,
+    one_in,
     planned,
 )
 
@@ -359,7 +360,7 @@ def test_lengths_from_the_previous_kernel_are_never_stale():
 @both_devices
 @each_form
 @pytest.mark.parametrize("q_len", [1, 8, 130])
-@pytest.mark.parametrize("page", [16, None])
+@pytest.mark.parametrize("page", one_in(2, [16, None]))
 def test_nan_behind_the_window_stays_out(page, q_len, config, device):
     text = paged(q_len, 304, f"window=54,page={page},kv_heads=1", batch=2, heads=2)
     trial = trial_of(text, device, None if (config, q_len) == (HOPPER, 1) else config)

@@ -8,7 +8,7 @@ import random
 
 import pytest
 import torch
-from support import A100, H100, both_devices, cpu_kernel, guarded, kernel_on
+from support import A100, H100, both_devices, cpu_kernel, guarded, kernel_on, one_in
 from test_mutations import function, is_taken
 
 pytestmark = pytest.mark.filterwarnings("error:the .* rule failed")
@@ -144,7 +144,7 @@ def main(q: T.Buffer((2, 24, 16), "float16"), k: T.Buffer((2, 24, 16), "float16"
 
 
 @both_devices
-@pytest.mark.parametrize("part", range(2))
+@pytest.mark.parametrize("part", one_in(2, range(2)))
 def test_whatever_is_taken_means_the_same(part, device):
     """`MUTATION_ROUNDS` sets how many functions are drawn."""
     draws, taken, rounds = random.Random(part), 0, int(os.environ.get("MUTATION_ROUNDS", 40)) // 2

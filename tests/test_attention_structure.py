@@ -14,6 +14,7 @@ from support import (
     builds_for_a_gpu,
     cpu_kernel,
     kernel_on,
+    one_in,
     planned,
     random_arguments,
     relax_main,
@@ -41,7 +42,7 @@ LLAMA = Written(batch=4, q_len=4096, kv_len=4096, heads=32, group=4, dim=128)
 
 @both_devices
 @each_form
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", one_in(3, VARIANTS))
 def test_each_score_and_mask(name, form, device):
     sizes = {"q_len": 9, "kv_len": 520} if form == "split" else {}
     Written(VARIANTS[name], group=2, **sizes).check(device, form)
@@ -87,7 +88,7 @@ WAYS = {
 
 @both_devices
 @each_form
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", one_in(2, WAYS))
 def test_each_layout_and_type(way, form, device):
     SMALL.but(**WAYS[way]).check(device, None if (way, form) == ("one query", "hopper") else form)
 

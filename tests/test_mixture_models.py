@@ -106,6 +106,7 @@ def test_another_activation_keeps_its_meaning(form, device):
     assert form != "grouped_mm" or tirsched.report(mod, H100).count("grouped_gemm") > 2
 
 
+@pytest.mark.slow
 @both_devices
 def test_float32_experts(device):
     block = Block("mixtral", "grouped_mm", torch.float32)

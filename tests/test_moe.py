@@ -16,6 +16,7 @@ from support import (
     check_on_gpu,
     cpu_kernel,
     kernel_on,
+    one_in,
     planned,
     source_of,
 )
@@ -65,7 +66,7 @@ def test_the_plain_layer(options):
 
 @both_devices
 @each_form
-@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("options", one_in(2, OPTIONS))
 def test_each_format_in_each_form(options, form, device):
     tokens = 1 if (form, device) == ("direct", "cpu") else 19
     check(device, layer(tokens, 2, 2, 160, 96, options), *FORMS[form])

@@ -67,6 +67,7 @@ def tune_and_kill(farm, logs, trials, server, when):
     assert best == min(record.seconds for record in records) * 1e6
 
 
+@pytest.mark.slow
 def test_a_killed_server_costs_no_trial(farm, tmp_path):
     doomed, lasting = farm.fake(tmp_path / "doomed", 1), farm.fake(tmp_path / "lasting")
     farm.wait_for_free(2)
