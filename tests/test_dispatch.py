@@ -69,6 +69,13 @@ def test_a_swapped_tile_applies_an_epilogue_without_inputs(defer, device):
     assert largest_error(out, exact) <= allowed_error(plain, exact)
 
 
+@pytest.mark.parametrize("split, columns", [(1, 16), (2, 16), (4, 32), (8, 64)])
+def test_the_narrowest_tile_of_each_split_is_a_candidate(split, columns):
+    case = planned(tir_kernels.gemm(m=100, n=16, k=4096)).choices[0].branch.case
+    tiles = (one for one in case.candidates() if one.split == split and not one.swap)
+    assert min(one.columns for one in tiles) == columns
+
+
 def test_a_record_keeps_its_whole_range():
     tuned = planned(tir_kernels.gemm(m=512, n=N, k=K)).choices[0].branch.case
     config = tuned.candidates()[20]

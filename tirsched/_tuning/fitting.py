@@ -14,13 +14,14 @@ _STEPS = (2, 1.4, 1.4, 1.15, 1.15, 1.05)  # the factor that each pass tries on e
 _DOUBT = 0.02  # estimates this near to each other are about as likely to be chosen
 _ORDER, _LEVEL = 1, 0.1  # what errors between candidates count, and those common to them all
 _INERTIA = 1e-3  # the price of changing a constant by a factor of e
+# These set a model's form, and are not fitted.
 _FIXED = {
     "gemv.overlap",
     "gemm.overlap",
     "plain_gemm.overlap",
     "attention.overlap",
     "attention.busy_slots",
-}  # of form
+}
 Numbers = Mapping[str, float]
 
 

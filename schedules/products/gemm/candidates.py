@@ -23,6 +23,7 @@ from tirsched.schedules.products.gemm.resources import (
 from tirsched.schedules.products.gemm.timing import estimate_us
 from tirsched.schedules.tiles import wgmma
 from tirsched.schedules.tiles.formats.dense import Dense
+from tirsched.schedules.tiles.fragment import BLOCK
 from tirsched.tir_kernels._integers import ceil_div
 from tirsched.tir_kernels._products.quantize import FP8, FP8_BLOCK
 
@@ -48,7 +49,9 @@ def _is_useful(problem: Problem, m: int, config: Config, gpu: Gpu) -> bool:
     height, width = sides(problem, m, config)
     across = ceil_div(width, config.columns)
     tiles = ceil_div(height, config.rows) * across * problem.batch
-    if problem.can_swap and config.columns % 64 and across * (config.columns - 16) >= width:
+    # Each part of a split sum stores whole blocks. Whole strips are the quickest to store.
+    narrower, in_strips = config.columns - BLOCK * max(config.split, 2), config.columns % 64 == 0
+    if problem.can_swap and not in_strips and across * narrower >= width:
         return False
     if config.defer and 0 < tiles <= gpu.sms and m <= _MOST_BOUNDED:
         return False
@@ -83,7 +86,8 @@ def _wgmma_tiles(problem: Problem, few_rows: bool, gpu: Gpu) -> Iterator[Wgmma]:
 def _endings(problem: Problem, tile: Wgmma) -> list[Wgmma]:
     """The ways in which sums leave the tensor cores."""
     if problem.dtype != FP8:
-        at_once = problem.weights.packed or tile.cluster > 2  # which runs in a single wave
+        # A CTA of a large cluster has one tile, so no later one could hide its stores.
+        at_once = problem.weights.packed or tile.cluster > 2
         return [tile] if at_once else [tile, dataclasses.replace(tile, defer=1)]
     in_turn = tile if has_room_to_stage(problem, tile) else dataclasses.replace(tile, pieces=2)
     return [in_turn, dataclasses.replace(tile, pieces=2, partials=2)]

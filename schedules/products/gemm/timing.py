@@ -94,9 +94,8 @@ def _on_hopper(problem: Problem, m: int, config: Wgmma, use: Occupancy) -> _Tile
     finish = fit.wgmma_finish_cycles + storing + _epilogue_cycles(fit, problem, config, 0)
     if config.split > 1:
         finish += fit.split_cycles * config.split + outputs / fit.reduced_per_cycle
-    present_rows = min(
-        config.rows, sides(problem, m, config)[0]
-    )  # rows past the edge are not fetched
+    # Rows past the edge are not fetched.
+    present_rows = min(config.rows, sides(problem, m, config)[0])
     return _Tile(
         cores,
         fetched=present_rows * left / multicast + config.columns * right / config.cluster_rows,
