@@ -37,7 +37,7 @@ def report(text: str, configs: dict[str, Wgmma]) -> None:
     workload, target = parse_workload(text), target_for("h100")
     func, subject = workload.func(), subject_for(workload)
     (choice,), checker = plan(func, target, no_logs).choices, Checker(subject)
-    rotation, replays, faults = Rotation(subject, checker), [], []
+    rotation, replays, faults = Rotation(subject, checker.inputs, checker.outputs()), [], []
     for config in configs.values():
         library = Plan(func, target, [dataclasses.replace(choice, config=config)]).build()
         checker.check(library.mod["main"])

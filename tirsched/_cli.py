@@ -5,7 +5,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import tvm
 
@@ -79,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "workloads", metavar="WORKLOAD", nargs="+", help=f"{text}; it may end in @a100"
         )
-    for command in (tune, fit, lend):
+    for command in (tune, lend):
         text = "register with it" if command is lend else "measure on its servers"
         command.add_argument(
             "--tracker", metavar="HOST:PORT", required=command is lend, help=f"TVM RPC: {text}"
@@ -95,16 +94,16 @@ def _parser() -> argparse.ArgumentParser:
         "--stage", choices=("tir", "trace", "scheduled", "cuda"), help="also print this"
     )
     build.add_argument("-o", "--output", metavar="FILE", type=Path, required=True)
-    for command, trials in ((tune, 32), (fit, 10)):
+    for command, trials in ((tune, 32), (fit, 7)):
         command.add_argument(
             "--logs", metavar="DIR", required=True, help="created if it is missing"
         )
         command.add_argument(
             "--trials", type=int, default=trials, help=f"for each workload (default: {trials})"
         )
-        command.add_argument(
-            "--timeout", type=float, default=20, help="seconds a trial may run (default: 20)"
-        )
+    tune.add_argument(
+        "--timeout", type=float, default=20, help="seconds a trial may run (default: 20)"
+    )
     bench.add_argument("--json", metavar="FILE", type=Path, help="update this file row by row")
     bench.add_argument("--untuned", action="store_true", help="ignore all logs")
     bench.add_argument("--symbolic", action="store_true", help="build with symbolic lengths")
@@ -179,12 +178,8 @@ def _compile(arguments: argparse.Namespace) -> None:
         print(f"warning: {compiled.fault}", file=sys.stderr)
 
 
-def _tuning_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in ("trials", "timeout", "tracker", "key")}
-
-
 def _calibrate(arguments: argparse.Namespace) -> None:
-    before, after, constants = tirsched.calibrate(arguments.logs, **_tuning_options(arguments))
+    before, after, constants = tirsched.calibrate(arguments.logs, trials=arguments.trials)
     print(
         f"the model's first choice is {before:.1%} slower than the best, and {after:.1%} if fitted"
     )
@@ -192,7 +187,8 @@ def _calibrate(arguments: argparse.Namespace) -> None:
 
 
 def _tune(arguments: argparse.Namespace) -> None:
-    best = tirsched.tune(arguments.workloads, arguments.logs, **_tuning_options(arguments))
+    options = {name: getattr(arguments, name) for name in ("trials", "timeout", "tracker", "key")}
+    best = tirsched.tune(arguments.workloads, arguments.logs, **options)
     for workload, microseconds in best.items():
         print(f"{workload}  {microseconds:.2f} us")
 

@@ -26,14 +26,18 @@ class Plan:
     def scheduled(self) -> tirx.PrimFunc:
         return realise(self.func, self.choices).with_attr("tirx.is_scheduled", True)
 
-    def kernel_for(self, shapes: Sequence[Sequence[int]]) -> tuple[int, Any]:
-        """The choice that runs on leading parameters of these shapes, and its configuration."""
-        sizes = {
+    def sizes_of(self, shapes: Sequence[Sequence[int]]) -> dict[tirx.Var, tirx.Expr]:
+        """The symbolic sizes' values, where the leading parameters have these shapes."""
+        return {
             size: ex.i64(value)
             for tensor, shape in zip(self.func.params, shapes, strict=False)
             for size, value in zip(tensor.shape, shape, strict=True)
             if isinstance(size, tirx.Var)
         }
+
+    def kernel_for(self, shapes: Sequence[Sequence[int]]) -> tuple[int, Any]:
+        """The choice that runs on parameters of these shapes, and its configuration."""
+        sizes = self.sizes_of(shapes)
         for at, choice in enumerate(self.choices):
             if ex.static(ex.simplify(ex.substitute(choice.branch.condition, sizes))):
                 better = choice.source == "default" and choice.branch.case.default_at(sizes)

@@ -20,6 +20,7 @@ from tirsched.schedules.attention.timing import (
 from tirsched.schedules.core.calibration import ATTENTION
 from tirsched.schedules.core.hardware import MAX_THREAD_REGISTERS, Gpu
 from tirsched.schedules.tiles import wgmma
+from tirsched.schedules.tiles.fragment import BAND
 from tirsched.schedules.tiles.roles import consumer_registers
 from tirsched.tir_kernels._attention.spec import SPLIT_UNIT
 from tirsched.tir_kernels._attention.workspace import FEW_QUERIES
@@ -136,6 +137,8 @@ def candidates(problem: Problem, sizes: Sizes, gpu: Gpu) -> list[Config]:
     distinct: dict[tuple[Config, int], Config] = {}
     for config in blocks:
         if isinstance(config, Mma):
+            if config.rows // 2 >= max(problem.q_len * problem.group, BAND):
+                continue  # half of its rows would have no query
             if config.spread > occupancy(problem, sizes, config, gpu).ctas_per_sm:
                 continue
             spare = MAX_THREAD_REGISTERS - registers(problem, config)

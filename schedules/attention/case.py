@@ -202,14 +202,17 @@ class AttentionCase(Case[Config]):
     def estimate_us(self, config: Config, gpu: Gpu) -> float:
         return estimate_us(self.problem, self.sizes, config, gpu)
 
+    def at(self, sizes: Mapping[tirx.Var, tirx.Expr]) -> "AttentionCase":
+        given = (ex.simplify(ex.substitute(size, sizes)) for size, _ in self._extents)
+        batch, q_len, kv_len = (max(int(size), 1) for size in given)
+        return replace(self, batch=batch, q_len=q_len, kv_len=kv_len)
+
     def default_at(self, sizes: Mapping[tirx.Var, tirx.Expr]) -> Config | None:
         """Not for a cache, whose lengths are data, nor for a fixed order of summing."""
         attention = self.attention
         if attention.keys.is_ragged or attention.packed or attention.split:
             return None
-        given = (ex.simplify(ex.substitute(size, sizes)) for size, _ in self._extents)
-        call = Sizes(*(max(int(size), 1) for size in given))
-        return per_call.best_at(self.problem, self.sizes, call, self.gpu)
+        return per_call.best_at(self.problem, self.sizes, self.at(sizes).sizes, self.gpu)
 
     @property
     def _extents(self) -> list[tuple[tirx.Expr, int]]:

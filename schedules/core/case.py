@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from tvm import s_tir, tirx
@@ -11,6 +11,7 @@ from tirsched.schedules.core import log_format
 from tirsched.schedules.core.hardware import Gpu
 
 SYMBOLIC = 0  # in a problem, a size that is known only at run time
+_ALIKE = 0.6  # a `distance`: about one field doubled
 ConfigT = TypeVar("ConfigT")
 StandIn = tuple[str, dict[str, Any]]  # a kernel of `tir_kernels`, and arguments for it
 
@@ -66,6 +67,10 @@ class Case(ABC, Generic[ConfigT]):
         """Better kernels than the defaults of these successive branches, for the same calls."""
         return []
 
+    def at(self, sizes: Mapping[tirx.Var, tirx.Expr]) -> "Case[ConfigT]":
+        """The case that ranks and estimates for one call of these sizes."""
+        return self
+
     def default_at(self, sizes: Mapping[tirx.Var, tirx.Expr]) -> ConfigT | None:
         """A better default for a call of these sizes, where each kernel is built on first use."""
         return None
@@ -104,6 +109,11 @@ def distance(config: Any, other: Any) -> float:
         return math.inf
     pairs = zip(vars(config).values(), vars(other).values(), strict=True)
     return sum(abs(math.log((a + 1) / (b + 1))) for a, b in pairs)
+
+
+def unlike(configs: Iterable[ConfigT], others: Sequence[ConfigT]) -> Iterator[ConfigT]:
+    """Those that are too far from all `others` to run as one of them does."""
+    return (one for one in configs if all(distance(one, other) > _ALIKE for other in others))
 
 
 class Branch(NamedTuple):

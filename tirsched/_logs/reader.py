@@ -129,7 +129,7 @@ def lookup_in(logs: PathLike | None) -> Lookup:
     folder = Path(logs)
     if not (folder / RECORDS).is_file():
         raise FileNotFoundError(f"logs: {logs} is not a tuning-log folder: it has no {RECORDS}")
-    if not numbered_lines(folder / RECORDS):
+    if not (numbered_lines(folder / RECORDS) or read_constants(folder)):
         raise ValueError(f"logs: {folder / RECORDS} is empty: it has no record")
     _report_damaged_workloads(folder / WORKLOADS)
     return _in_turn(_UserIndex(folder, str(folder / RECORDS)).find, lookup_before_tuning(folder))

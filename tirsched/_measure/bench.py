@@ -33,7 +33,7 @@ def measure_kernel(
     peers = {n: p.call for n, p in offered.items() if _works(n, p, checker)}
     if not peers:
         raise RuntimeError(f"{name}: none of its peers runs here")
-    rotation = Rotation(subject, checker)
+    rotation = Rotation(subject, checker.inputs, checker.outputs())
     seconds = compare([rotation.capture(call) for call in (kernel, *peers.values())])
     ours, *theirs = (round(one * 1e6, 2) for one in seconds)
     peer_us, peer = min(zip(theirs, peers, strict=True))

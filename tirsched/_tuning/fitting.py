@@ -1,5 +1,6 @@
 """Fits the time models' constants to measured times."""
 
+import itertools
 import math
 import operator
 import statistics
@@ -14,6 +15,7 @@ _STEPS = (2, 1.4, 1.4, 1.15, 1.15, 1.05)  # the factor that each pass tries on e
 _DOUBT = 0.02  # estimates this near to each other are about as likely to be chosen
 _ORDER, _LEVEL = 1, 0.1  # what errors between candidates count, and those common to them all
 _INERTIA = 1e-3  # the price of changing a constant by a factor of e
+_FOLDS, _LEAST_GAIN = 2, 0.002
 # These set a model's form, and are not fitted.
 _FIXED = {
     "gemv.overlap",
@@ -34,35 +36,61 @@ class Sample(NamedTuple):
         return [self.case.estimate_us(config, gpu) for config, _ in self.times_us]
 
 
-def regret(samples: Sequence[Sample], numbers: Numbers) -> float:
-    """How much slower than the best measured candidate the model's first is, on average."""
-    text, ratios = calibration_text(numbers), []
-    for sample in samples:
-        times = [us for _, us in sample.times_us]
-        ratios.append(
-            min(zip(sample.estimates(text), times, strict=True), key=lambda p: p[0])[1] / min(times)
-        )
-    return statistics.geometric_mean(ratios) - 1
+class Calibration(NamedTuple):
+    """How much slower the model's first choice is than the best candidate that was measured."""
+
+    before: float
+    after: float  # each sample's by a fit to the others alone
+    constants: dict[str, float]  # those that change
 
 
-def fitted(samples: Sequence[Sample]) -> dict[str, float]:
-    """The constants that change, by a descent along one at a time."""
-    start, numbers = Fit().numbers(), dict[str, float]()
+def calibration_of(samples: Sequence[Sample]) -> Calibration:
+    """A model's constants change only if they then choose better for samples left out of a fit."""
+    numbers, regrets = dict[str, float](), [_regret(one, "") for one in samples]
+    before = statistics.geometric_mean(regrets) - 1
+    for group in Fit._fields:
+        start = Fit().numbers() | numbers
+        free = {name: start[name] for name in start.keys() - _FIXED if name.startswith(f"{group}.")}
+        doubled = numbers | {name: 2 * value for name, value in free.items()}
+        texts = calibration_text(numbers), calibration_text(doubled)
+        places = [at for at, one in enumerate(samples) if operator.ne(*map(one.estimates, texts))]
+        if len(places) < _FOLDS:
+            continue
+        held_out: dict[int, float] = {}
+        for unseen in (places[fold::_FOLDS] for fold in range(_FOLDS)):
+            seen = [samples[at] for at in places if at not in unseen]
+            text = calibration_text(_fitted(seen, numbers, free))
+            held_out |= {at: _regret(samples[at], text) for at in unseen}
+        if statistics.geometric_mean(regrets[at] / held_out[at] for at in places) > 1 + _LEAST_GAIN:
+            numbers = _fitted([samples[at] for at in places], numbers, free)
+            regrets = [held_out.get(at, old) for at, old in enumerate(regrets)]
+    return Calibration(before, statistics.geometric_mean(regrets) - 1, numbers)
+
+
+def _regret(sample: Sample, calibration: str) -> float:
+    """The time of the model's first choice over that of the best."""
+    times = [us for _, us in sample.times_us]
+    estimates = sample.estimates(calibration)
+    return times[estimates.index(min(estimates))] / min(times)
+
+
+def _fitted(samples: Sequence[Sample], fixed: Numbers, free: Numbers) -> dict[str, float]:
+    """`fixed`, and those of `free` that change in a descent along one at a time."""
+    numbers = dict[str, float]()
 
     def cost(tried: Numbers) -> float:
-        moved = sum(math.log(value / start[name]) ** 2 for name, value in tried.items())
-        text = calibration_text(tried)
+        moved = sum(math.log(value / free[name]) ** 2 for name, value in tried.items())
+        text = calibration_text({**fixed, **tried})
         return statistics.fmean(_misfit(one, text) for one in samples) + _INERTIA * moved
 
     least = cost(numbers)
-    for step in _STEPS:
-        for name in (name for name in start if name not in _FIXED):
-            for factor in (step, 1 / step):
-                value = float(f"{numbers.get(name, start[name]) * factor:.4g}")
-                if (own := cost(numbers | {name: value})) < least:
-                    least, numbers[name] = own, value
-                    break
-    return numbers
+    for step, name in itertools.product(_STEPS, sorted(free)):
+        for factor in (step, 1 / step):
+            value = float(f"{numbers.get(name, free[name]) * factor:.3g}")
+            if (own := cost(numbers | {name: value})) < least:
+                least, numbers[name] = own, value
+                break
+    return {**fixed, **numbers}
 
 
 def _misfit(sample: Sample, calibration: str) -> float:

@@ -1,8 +1,6 @@
 """Tunes workloads into a log folder."""
 
-import os
 import sys
-import tempfile
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -18,16 +16,13 @@ from tirsched._logs.writer import writing
 from tirsched._targets import target_for
 from tirsched._toolchain import require_host_compiler
 from tirsched._tuning.budget import LEAST_TRIALS, allotted, table
-from tirsched._tuning.builder import Builder
+from tirsched._tuning.builder import builders, worker_count
 from tirsched._tuning.remote import Servers, tracker_address
 from tirsched._tuning.rounds import Rounds
 from tirsched._tuning.runner import LocalGpu, Machine, Runner, Station, this_machine
 from tirsched._tuning.tasks import Task, Tunable, parse_tunable, tasks_of
-from tirsched._tuning.worker import Worker
 from tirsched._workload import Model, Workload
 from tirsched.schedules.core.targets import with_sms
-
-_MAX_BUILDERS = 16
 
 
 def tune(
@@ -49,20 +44,20 @@ def tune(
     if isinstance(workloads, str | tvm.IRModule) or not isinstance(workloads, Iterable):
         workloads = [workloads]
     sources = [parse_tunable(given) for given in workloads]
-    require_budget(trials, timeout)
-    with closing(station_at(tracker, key)) as station:
+    _require_budget(trials, timeout)
+    with closing(_station_at(tracker, key)) as station:
         times = tune_at(station, sources, Path(logs), trials, timeout)
     return {task.name: min(own.values()) * 1e6 for task, own in times.items()}
 
 
-def require_budget(trials: int, timeout: float) -> None:
+def _require_budget(trials: int, timeout: float) -> None:
     if not isinstance(trials, int) or trials < 1:
         raise ValueError(f"trials must be an integer of at least 1, got {trials!r}")
     if not 0 < timeout <= 86400:
         raise ValueError(f"timeout must be above 0 and at most 86400 seconds, got {timeout!r}")
 
 
-def station_at(tracker: str | None, key: str) -> Station:
+def _station_at(tracker: str | None, key: str) -> Station:
     if tracker is None:
         return LocalGpu(this_machine("tuning"))
     return Servers(tracker_address(tracker, key), key)
@@ -78,22 +73,16 @@ def tune_at(
     with ExitStack() as stack:
         log = stack.enter_context(writing(logs))
         for arch in sorted({task.case.gpu.arch for task in tasks}):
-            log.note_run(_describe_run(arch, machine))
-        artifacts = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tirsched-")))
-        count = min(len(os.sched_getaffinity(0)), _MAX_BUILDERS, trials * len(tasks))
-        workers = [stack.enter_context(closing(Worker())) for _ in range(count)]
-        for worker in workers:
-            worker.wait_ready()
-        threads = ThreadPoolExecutor(count), ThreadPoolExecutor(station.width)
-        for own in threads:
-            stack.callback(own.shutdown, wait=False, cancel_futures=True)
+            log.note_run(describe_run(arch, machine))
+        count = worker_count(trials * len(tasks))
+        builder, building = stack.enter_context(builders(count, machine.arch))
+        measuring = ThreadPoolExecutor(station.width)
+        stack.callback(measuring.shutdown, wait=False, cancel_futures=True)
 
         def runner_for(task: Task) -> ms.Runner:
             return Runner(station, task.specimen.text, timeout)
 
-        rounds = Rounds(
-            log, Builder(workers, artifacts, machine.arch), runner_for, threads, 2 * count
-        )
+        rounds = Rounds(log, builder, runner_for, (building, measuring), 2 * count)
         _search(rounds, tasks, trials, logs)
         return {task: rounds.times(task) for task in tasks}
 
@@ -122,7 +111,7 @@ def _target(form: str | None, machine: Machine) -> Target:
     return with_sms(Target(machine.target), machine.sms)
 
 
-def _describe_run(arch: int, machine: Machine) -> dict[str, str]:
+def describe_run(arch: int, machine: Machine) -> dict[str, str]:
     run = {"arch": f"sm_{arch}", "gpu": machine.gpu, "tvm": tvm.__version__, "cuda": machine.cuda}
     if arch != machine.arch:
         run["note"] = f"sm_{arch} schedules ranked on an sm_{machine.arch} GPU; not sm_{arch} times"

@@ -126,6 +126,10 @@ class GemmCase(Case[Config]):
             (branches[-1], default),
         ]
 
+    def at(self, sizes: Mapping[tirx.Var, tirx.Expr]) -> "GemmCase":
+        rows = ex.simplify(ex.substitute(self.gemm.product.rows.size, sizes))
+        return self if self.problem.grouped else replace(self, m=int(rows), has_no_limit=False)
+
     def default_at(self, sizes: Mapping[tirx.Var, tirx.Expr]) -> Config | None:
         product = self.gemm.product
         m, batch = (
