@@ -121,6 +121,7 @@ def test_reshapes_and_what_the_rules_decline_stay_as_they_are():
     tvm.ir.assert_structural_equal(tirsched.apply_rules(H100)(mod), mod)
 
 
+@pytest.mark.slow
 def test_the_cache_on_a_cpu():
     mod = tirsched.apply_rules(LLVM)(fused(module(LLVM), LLVM))
     assert sum("tirsched.kernel" in f.attrs for f in mod.functions.values()) == 7

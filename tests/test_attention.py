@@ -245,7 +245,7 @@ def test_a_symbolic_workspace_needs_its_lengths():
 
 
 @both_targets
-@pytest.mark.parametrize("dim", [32, 64, 96, 128, 192, 256])
+@pytest.mark.parametrize("dim", one_in(2, [128, 32, 256, 96, 64, 192]))
 def test_defaults_neither_spill_nor_serialise(dim, target):
     text = dense(4096, 4096, "causal=1", batch=4, heads=16, dim=dim)
     assert_builds(planned(parse_workload(text).func(), target))

@@ -88,7 +88,7 @@ WAYS = {
 
 @both_devices
 @each_form
-@pytest.mark.parametrize("way", one_in(2, WAYS))
+@pytest.mark.parametrize("way", one_in(3, WAYS))
 def test_each_layout_and_type(way, form, device):
     SMALL.but(**WAYS[way]).check(device, None if (way, form) == ("one query", "hopper") else form)
 

@@ -101,10 +101,6 @@ def test_it_times_real_libraries_and_writes_beside_the_logs(tmp_path):
     result = calibrate_on(FakeGpu().machine, timer, SMALL, tmp_path, 3)
     assert [*map(len, timed)] == [3, 3] and result == (0, 0, {})
     assert read_constants(tmp_path) == {90: {}} and lookup_in(tmp_path)
-
-
-def test_another_gpus_folder_is_refused_before_anything_is_timed(tmp_path):
-    calibrate_on(FakeGpu().machine, lambda _, paths: [1.0] * len(paths), SMALL[:1], tmp_path, 3)
     with pytest.raises(ValueError, match="has times from Fake H100"):
         calibrate_on(FakeGpu(gpu="Fake H200").machine, None, SMALL, tmp_path, 3)
 

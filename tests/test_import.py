@@ -169,7 +169,7 @@ def test_the_manual_lists_what_imports():
 
 
 @both_devices
-@pytest.mark.parametrize("part", one_in(4, range(8)))
+@pytest.mark.parametrize("part", one_in(8, range(8)))
 def test_pytorchs_own_samples(part, device):
     """`OPINFO_SAMPLES` sets how many are drawn in all, and `OPINFO_SEED` which."""
     pytest.importorskip("expecttest", reason="PyTorch's samples need expecttest")

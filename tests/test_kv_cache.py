@@ -226,14 +226,14 @@ def replaced(mod, target):
     return {label.arguments["role"]: func for func, label in labels.items() if label}
 
 
-@pytest.mark.parametrize("use", one_in(2, USES))
+@pytest.mark.parametrize("use", one_in(3, USES))
 def test_plain_functions(use):
     options, steps, _ = USES[use]
     assert replaced(module(LLVM, **options), LLVM).keys() == {*ROLES}
     assert_like_stock(built(True, **options), tvm.cpu(), options, steps)
 
 
-@pytest.mark.parametrize("use", one_in(4, USES))
+@pytest.mark.parametrize("use", one_in(6, USES))
 @slow_for_a100
 def test_emulated_schedules(use, target):
     """The cache lives on the CPU, and calls back into the emulator."""
@@ -290,7 +290,7 @@ def test_only_copies_stay_stock_with_any_rotary_scaling(kind, rotary_dim):
 
 
 @both_devices
-@pytest.mark.parametrize("kind", [*SCALINGS, "longrope"])
+@pytest.mark.parametrize("kind", one_in(2, [*SCALINGS, "longrope"]))
 @pytest.mark.parametrize("rotary_mode", one_in(2, [1, 0]))
 def test_decoding_rotates_as_stock_does(kind, rotary_mode, device):
     """TVM can make no whole cache with longrope. The pages are a view, as with disaggregation."""

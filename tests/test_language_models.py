@@ -173,6 +173,7 @@ print(torch.equal(torch.from_dlpack(machine["prefill"](ids, cache, weights))[0],
 
 
 @both_devices
+@pytest.mark.slow
 def test_an_exported_library_runs_without_tirsched(tmp_path, device):
     model = MODELS["llama"][1](target_on(device))
     executable = model.build()

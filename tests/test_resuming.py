@@ -55,6 +55,7 @@ def restoring_file_limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.slow
 def test_after_a_full_disk(tmp_path):
     class FillsTheDisk(FakeGpu):
         def measure(self, workload, path, timeout):

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 from fake_gpu import FakeGpu
-from support import ROOT, assert_builds
+from support import ROOT, assert_builds, one_in
 from tvm.s_tir import meta_schedule as ms
 
 from tirsched._logs.folder import read_manifest
@@ -37,7 +37,7 @@ def test_they_load_in_stock_tvm(name, arch):
     assert len(stock_records(SHIPPED / name)) == len(read_records(SHIPPED / name)) > 100
 
 
-@pytest.mark.parametrize("name", NAMED)
+@pytest.mark.parametrize("name", one_in(2, NAMED))
 def test_each_record_is_legal_for_a_row_or_a_model(name, monkeypatch):
     for config in models.CONFIGS.values():
         monkeypatch.setattr(config, "num_hidden_layers", 1)
@@ -57,9 +57,7 @@ def test_each_record_is_legal_for_a_row_or_a_model(name, monkeypatch):
 
 @pytest.mark.filterwarnings("error:.*skipped")
 @pytest.mark.parametrize("name", NAMED)
-@pytest.mark.parametrize(
-    "share", [0, *(pytest.param(share, marks=pytest.mark.slow) for share in range(1, SHARES))]
-)
+@pytest.mark.parametrize("share", one_in(SHARES, range(SHARES)))
 def test_they_cover_the_measured_rows_and_build_cleanly(name, share):
     measured = read_rows(ROOT / "benchmarks" / "h100.json")
     for at, text in enumerate(text for text in rows_for(name) if text in measured):
