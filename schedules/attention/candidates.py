@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 
 from tirsched.schedules.attention import cluster
@@ -26,6 +27,7 @@ from tirsched.tir_kernels._attention.spec import SPLIT_UNIT
 from tirsched.tir_kernels._attention.workspace import FEW_QUERIES
 
 MOST_SPREAD = 4
+_RERANKED = 80
 
 
 def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
@@ -150,4 +152,22 @@ def candidates(problem: Problem, sizes: Sizes, gpu: Gpu) -> list[Config]:
                 distinct.setdefault((dataclasses.replace(config, spread=0), effect), config)
         else:
             distinct[config, 1] = config
-    return sorted(distinct.values(), key=lambda one: estimate_us(problem, sizes, one, gpu))
+    ranked = sorted(distinct.values(), key=lambda one: estimate_us(problem, sizes, one, gpu))
+    if not problem.batch and problem.q_len <= FEW_QUERIES:  # what just fills one wave is no guide
+        calls = [sizes._replace(batch=1), *samples(problem, sizes)]
+        ranked[:_RERANKED] = sorted(
+            ranked[:_RERANKED],
+            key=lambda one: math.prod(estimate_us(problem, call, one, gpu) for call in calls),
+        )
+    return ranked
+
+
+def samples(problem: Problem, typical: Sizes) -> list[Sizes]:
+    """Ragged, since every tile suits a power of two."""
+    if typical.q_len <= FEW_QUERIES:
+        lengths = [(typical.q_len, keys) for keys in (300, 1500, 7000)]
+    else:
+        prompts = [(length, length) for length in (50, 90, 120, 230, 370, 600, 1100)]
+        lengths = [*prompts, *itertools.product((45, 140), (900, 5000))]
+    batches = [problem.batch] if problem.batch else [3, 9, 20, 45]
+    return [Sizes(batch, *pair) for batch in batches for pair in lengths]

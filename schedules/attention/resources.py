@@ -101,7 +101,8 @@ def splits(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> int:
     if problem.split:
         return ceil_div(sizes.kv_len, problem.split)
     wanted = gpu.sms * config.spread // _tiles(problem, sizes, config)
-    return max(min(wanted, sizes.kv_len // LEAST_KEYS), 1)
+    keys = min(sizes.kv_len, 2 * problem.window or sizes.kv_len)
+    return max(min(wanted, keys // LEAST_KEYS), 1)
 
 
 def occupancy(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> Occupancy:

@@ -92,7 +92,8 @@ class Gemm:
     overlap: int = 6
     start_us: float = 2
     exposed_start_us: float = 0.95  # more for the Hopper form, behind a kernel that hides none
-    partial_sums_us: float = 2.5  # the second kernel of a sum in parts
+    partial_sums_us: float = 2  # the second kernel of a sum in parts
+    partial_bytes_per_us: float = 2.4e6  # and its sums, out and back in
     cluster_us: float = 0.5  # more, for the launch of a cluster and its first barrier
     load_cycles: int = 1100  # the latency of a load that misses L2
     unpacked_per_cycle: int = 40  # nibbles to 16 bits, at four instructions for each pair
@@ -157,6 +158,7 @@ class PlainGemm:
     # Each step:
     load_cycles: int = 2000
     l2_bytes_per_cycle: int = 54  # while all SMs are reading
+    packed_clusters: float = 1.5  # they fill some GPCs first, as if so many more SMs read
     # Outside a cluster, neighbours ask for the same activations at once, and only this part counts.
     coalesced_activations: float = 0.75
     shared_reads: float = 0.78  # the parts of shared memory's nominal time that show
@@ -177,36 +179,51 @@ class PlainGemm:
 class Attention:
     overlap: int = 3
     clock_share: float = 33 / 34  # these cycles were fitted at a clock 3% below `Chip`'s
+    traffic: float = 1  # memory's time over that at its nominal bandwidth
 
     # The Hopper form. A warpgroup's own step is its scores' product and then its softmax.
-    softmax_per_exp: float = 1.9  # the softmax's time over that of its exponentials alone
-    own_step_cycles: int = 600  # the waits and barriers within that
+    softmax_per_exp: float = 1.73  # the softmax's time over that of its exponentials alone
+    own_step_cycles: int = 804  # the waits and barriers within that
     step_scale: float = 0.94  # measured steps over the overlapped limits
-    tile_cycles: int = 1800  # between two tiles
+    tile_cycles: int = 697  # between two tiles
     one_store_slot_cycles: int = 330  # more, if each strip waits for the store before it
-    one_q_stage_cycles: int = 1000  # more, if the next queries cannot load meanwhile
-    uneven_tiles: float = 0.3  # what the busiest SM has beyond the mean
-    launch_us: float = 3
+    one_q_stage_cycles: int = 1940  # more, if the next queries cannot load meanwhile
+    stored_per_cycle: float = 44.7  # outputs
+    uneven_tiles: float = 0.42  # what the busiest SM has beyond the mean
+    launch_us: float = 3.97
 
     # The Ampere form:
-    mma_launch_us: float = 1.5
-    exposed_queries: float = 0.5  # the part of Q's and the result's traffic that nothing hides
-    mma_slowdown: float = 1.5  # on Hopper, mma.sync reaches two thirds of wgmma's rate
-    exposed_exps: float = 1.5  # the softmax's time likewise, which other resident CTAs hide
-    barrier_cycles: int = 150  # of each step
-    cta_cycles: int = 2000  # a CTA's start and end
-    load_us: float = 0.75  # the latency of memory, while all SMs are reading
-    sm_bytes_per_us: int = 35_000  # the most that one SM reads, as in a last wave of a few CTAs
-    busy_slots: float = 1.5  # slots that are being read on average, and so have no load in flight
-    wave_us: float = 0.5  # idle between two waves
-    drain: float = 0.33  # the part of the time of the loads in flight that shows at the end
-    prefetched_keys: int = 128  # of one SM; more would keep the previous kernel from ending
-    prefetch_us: float = 1  # what that many save
-    merge_us: float = 2.5  # the second kernel of split-KV
-    merge_part_us: float = 0.06  # and more, for each split
-    partial_bytes_per_us: float = 7e5  # and for several queries' records, out and back in
-    cluster_merge_us: float = 1.8  # the same within a cluster
+    mma_overlap: int = 6
+    mma_launch_us: float = 1.23
+    mma_slowdown: float = 1.24  # on Hopper, mma.sync's time over wgmma's
+    exposed_exps: float = 1.12  # the softmax's over its exponentials'; other CTAs hide it
+    widened_per_cycle: float = 34.2  # keys' and values' items, from fp8
+    fetched_per_cycle: float = 110  # bytes, from L2
+    mma_stored_per_cycle: float = 8.76  # outputs, for each warp that has a part of their sum
+    lone_warp_slowdown: float = 3.59  # one warp's time for a step, over a full SM's
+    barrier_cycles: int = 255  # of each step
+    cta_cycles: int = 2040  # a CTA's start and end
+    load_us: float = 0.54  # the latency of memory, while all SMs are reading
+    crowding: float = 0.471  # more of memory's time, with room for just under two grids
+    busy_slots: float = 1.0  # slots that are being read on average, and so have no load in flight
+    wave_us: float = 1.72  # idle between two waves
+    drain: float = 0.631  # the part of the time of the loads in flight that shows at the end
+    merge_us: float = 2.28  # the second kernel of split-KV
+    merge_part_us: float = 0.101  # and more, for each split
+    partial_bytes_per_us: float = 2.22e6  # and for several queries' records, out and back in
+    cluster_merge_us: float = 0.437  # the same within a cluster
+    cluster_cta_us: float = 0.476  # and more, for each CTA of an SM
+    cluster_merged_per_us: float = 8.43  # outputs, by one thread
     eight_warps_us: float = 1.0  # more there, if so many warps must first add their sums up
+    # Over a paged cache:
+    paged_start_us: float = 1.5  # to read the lengths and the table
+    shares_us: float = 0.913  # and to divide the keys by those lengths
+    lookup_us: float = 0.273  # more for each load, as a page's number comes first
+    paged_step_cycles: int = 272  # and for each step, to work the addresses out
+    paged_keys_per_cycle: float = 0.357  # the same, for all CTAs of an SM
+    paged_drain: float = 0.25  # less than `drain`, as the next kernel prefetches meanwhile
+    prefetched_keys: int = 128  # of one SM; more would keep the previous kernel from ending
+    prefetch_us: float = 0.639  # what that many save
 
     # Registers for addresses and counters, without and with masks, biases or lookups:
     wgmma_spare_registers: tuple[int, int] = 26, 32

@@ -22,6 +22,7 @@ _FIXED = {
     "gemm.overlap",
     "plain_gemm.overlap",
     "attention.overlap",
+    "attention.mma_overlap",
     "attention.busy_slots",
 }
 Numbers = Mapping[str, float]

@@ -23,6 +23,13 @@ _WEIGHTS = ((1536, 896), (3584, 3584), (2560, 10240), (18944, 3584))
 _MORE_WEIGHTS = ((768, 3072), (1280, 1280), (8192, 2048), (128, 4096))
 _HEADS = ((16, 16, 64), (32, 32, 96), (32, 8, 128), (8, 4, 256))  # of queries and keys, and size
 _MORE_HEADS = ((16, 2, 64), (32, 32, 128))
+_CACHES: tuple[dict[str, Any], ...] = (
+    {},
+    {"cache_dtype": "float8_e4m3fn"},
+    {"window": 1024},
+    {"dim": 64},
+    {"q_len": 6, "heads": 28, "kv_heads": 4},
+)
 _MOST_CACHED = 1 << 26  # elements of a decoding step's keys; more only take longer
 
 
@@ -87,6 +94,13 @@ def probes() -> Iterator[Probe]:
             chunks = zip(counts(1, 8, 8), counts(9, 512, 8), counts(512, 8192, 8), strict=True)
             sizes += [{"batch": b, "q_len": q, "kv_len": k} for b, q, k in chunks if not causal]
             yield Probe("attention", given | {"causal": causal}, sizes)
+    for cache in _CACHES:
+        given = {"batch": None, "q_len": 1, "kv_len": None, "heads": 32, "kv_heads": 8, "dim": 128}
+        sizes = [
+            {"batch": batch, "kv_len": max(tokens // batch, 256)}
+            for batch, tokens in zip(counts(1, 96, 16), counts(4096, 65536, 16), strict=True)
+        ]
+        yield Probe("paged_attention", given | cache, sizes)
 
 
 def groups_of(probe: Probe, target: Target, trials: int) -> Iterator[Group]:

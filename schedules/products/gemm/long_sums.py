@@ -30,8 +30,8 @@ from tirsched.tir_kernels._integers import ceil_div
 
 _LEAST_LENGTH, _LEAST_PART = 8192, 256  # terms
 _MOST_OUTPUTS = 1 << 20  # more make tiles enough
-_MOST_TRIED = 7  # counts of parts
-_LEAST_SAVING = 0.1
+_NEAR = (6, 8, 12, 16, 24, 32, 64)  # the counts of parts that are tried
+_LEAST_SAVING = 0.04
 _THREADS = 128
 
 
@@ -51,11 +51,13 @@ def best_parts(case: GemmCase) -> int:
 
     def in_parts_us(parts: int) -> float:
         own = replace(problem, batch=parts, k=problem.k // parts, fusion=Fusion())
-        return time_us(own) + gpu.fit.gemm.partial_sums_us + gpu.memory_us(4 * parts * outputs)
+        fit = gpu.fit.gemm
+        return time_us(own) + fit.partial_sums_us + 4 * parts * outputs / fit.partial_bytes_per_us
 
     most = min(gpu.sms, problem.k // _LEAST_PART)
     even = [parts for parts in range(2, most + 1) if problem.k % (parts * PIECE) == 0]
-    times = {parts: in_parts_us(parts) for parts in even[:: -(len(even) // _MOST_TRIED + 1)]}
+    tried = {min(even, key=lambda parts: abs(parts - near)) for near in _NEAR if even}
+    times = {parts: in_parts_us(parts) for parts in sorted(tried)}
     times[1] = time_us(problem) * (1 - _LEAST_SAVING)
     return min(times, key=times.__getitem__)
 

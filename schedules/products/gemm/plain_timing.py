@@ -53,10 +53,11 @@ def _step_cycles(m: int, config: Wgmma, use: Occupancy) -> float:
     only_tokens = token_ctas > 1 and weight_ctas == 1 and use.waves == 1
     waits = fit.third_warpgroup_cycles * (config.warpgroups > 2)
     waits += fit.idle_multicast_cycles * only_tokens
+    reading = use.tiles / gpu.sms * (fit.packed_clusters if config.split > 2 else 1)
     return waits + overlapped(
         gpu.tensor_cycles(2 * config.rows * config.columns * config.depth),
         through_shared * line / gpu.fit.chip.shared_bytes_per_cycle,
-        fetched * line / fit.l2_bytes_per_cycle * min(use.tiles / gpu.sms, 1),
+        fetched * line / fit.l2_bytes_per_cycle * min(reading, 1),
         fit.load_cycles / (config.stages - 1),
         power=fit.overlap,
     )
