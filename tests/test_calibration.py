@@ -27,7 +27,7 @@ from tirsched.schedules.core.rule import stored_choices
 
 SLOW_SPLIT = {"plain_gemm.reduced_per_cycle": 0.25}
 WEIGHTS = ("n=1536,k=896", "n=3584,k=3584", "n=2560,k=10240", "n=768,k=3072")
-PRODUCTS = [f"gemm:m={m},{weights}" for m in (48, 200, 700) for weights in WEIGHTS]
+PRODUCTS = [f"gemm:m={m},{weights}" for m in (48, 100, 200, 400, 700) for weights in WEIGHTS]
 SMALL = [Probe("gemv", {"n": 64, "k": 256}), Probe("gemv", {"n": 64, "k": 512})]
 
 
