@@ -11,6 +11,8 @@ from tvm import te, topi
 from tirsched import tir_kernels, torch_ops
 from tirsched._measure.checker import allowed_error, largest_error
 from tirsched._plan import plan
+from tirsched._workload import parse_workload
+from tirsched.schedules.attention.problem import Mma
 from tirsched.schedules.core.choice import no_logs, pinned
 from tirsched.schedules.core.log_format import encode
 from tirsched.schedules.products.gemm.candidates import candidates
@@ -116,6 +118,34 @@ def test_attention_comes_near_each_calls_best_with_a_few_kernels():
     assert statistics.geometric_mean(lost) < 1.1
     growing = {attention_at(chosen, 3, length, length) for length in range(33, 5000, 7)}
     assert 1 < len(growing) <= 8
+
+
+@pytest.mark.parametrize(
+    "sizes, quick, slow",
+    [
+        (
+            "batch=17,q_len=1,kv_len=1443,heads=32,kv_heads=8,dim=128",
+            (64, 2, 4),
+            (32, 2, 3, 0, 0, 8),
+        ),
+        ("batch=35,q_len=1,kv_len=208,heads=8,kv_heads=4,dim=256", (32, 2, 3), (32, 2, 3, 0, 0, 8)),
+        ("batch=14,q_len=1,kv_len=2448,heads=16,dim=64", (128, 4, 3), (128, 4, 4)),
+        ("batch=3,q_len=1,kv_len=3287,heads=16,dim=64", (128, 4, 3, 2), (128, 4, 3)),
+    ],
+    ids=["a few CTAs too many", "short CTAs", "room for just under two grids", "idle SMs"],
+)
+def test_decoding_ranks_blocks_as_they_were_measured(sizes, quick, slow):
+    """On an H200, each slow one takes at least 1.2 times as long."""
+    case = planned(parse_workload(f"attention:{sizes}").func()).choices[0].branch.case
+    own, other = (
+        case.estimate_us(Mma(16, keys, 1, *rest), case.gpu) for keys, *rest in (quick, slow)
+    )
+    assert own < other
+
+
+def test_no_decoding_candidate_has_rows_without_a_query():
+    case = planned(tir_kernels.attention(**ATTENTION | {"q_len": 1})).choices[-1].branch.case
+    assert {config.rows for config in case.candidates()} == {16}
 
 
 def test_a_record_and_a_fixed_split_keep_their_kernel_at_all_sizes():

@@ -66,6 +66,15 @@ def test_a_symbolic_row_count_builds(target):
     assert_builds(chosen.only(*chosen.kernel_for([[100, 4 * K]])))
 
 
+@pytest.mark.parametrize(
+    "m, n, k, quickest",
+    [(159, 192, 26624, range(12, 33)), (190, 640, 55296, range(8, 17)), (621, 256, 95232, [16])],
+)
+def test_the_parts_are_as_many_as_were_quickest(m, n, k, quickest):
+    """Measured on an H200. Whole, these take 1.2 to 1.7 times as long."""
+    assert planned(tir_kernels.gemm(m=m, n=n, k=k)).choices[0].branch.case.problem.batch in quickest
+
+
 @pytest.mark.parametrize("m, n, k", [(64, 4096, 14336), (4096, 1024, 4 * K), (64, 64, 4096)])
 def test_enough_tiles_or_a_short_sum_stay_whole(m, n, k):
     assert in_parts(planned(tir_kernels.gemm(m=m, n=n, k=k))) == [False]

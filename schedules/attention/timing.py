@@ -18,15 +18,8 @@ def estimate_us(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> flo
     chip, fit = gpu.fit.chip, gpu.fit.attention
     use, parts = occupancy(problem, sizes, config, gpu), splits(problem, sizes, config, gpu)
     rows = sizes.batch * sizes.q_len * problem.heads
-    # `merge_us` was measured with one query, and so covers its records.
-    partial_bytes = 4 * rows * parts * problem.v_width * (sizes.q_len > 1)
-    merge = fit.merge_us + fit.merge_part_us * parts + partial_bytes / fit.partial_bytes_per_us
-    merge *= parts > 1
-    if isinstance(config, Mma) and config.cluster > 1:
-        merge = fit.cluster_merge_us + fit.eight_warps_us * (config.warp_keys > 4)
-        merged = min(config.rows, sizes.q_len * problem.group) * problem.v_width / config.threads
-        merge += fit.cluster_cta_us * use.tiles / gpu.sms + merged / fit.cluster_merged_per_us
-        parts = config.cluster
+    merge = _merge_us(problem, sizes, config, use, parts)
+    parts = max(parts, getattr(config, "cluster", 1))
     scores, (mean, most) = config.rows * config.keys, _steps(problem, sizes, config)
     step = _Step(
         repeats=mean / parts,
@@ -42,6 +35,18 @@ def estimate_us(problem: Problem, sizes: Sizes, config: Config, gpu: Gpu) -> flo
         busy = overlapped(_hopper_us(problem, config, use, step), memory, power=fit.overlap)
         return fit.launch_us + busy
     return fit.mma_launch_us + _ampere_us(problem, config, use, step, memory) + merge
+
+
+def _merge_us(problem: Problem, sizes: Sizes, config: Config, use: Occupancy, parts: int) -> float:
+    fit = use.gpu.fit.attention
+    if isinstance(config, Mma) and config.cluster > 1:
+        merged = min(config.rows, sizes.q_len * problem.group) * problem.v_width / config.threads
+        own = merged / fit.cluster_merged_per_us + fit.eight_warps_us * (config.warp_keys > 4)
+        return fit.cluster_merge_us + fit.cluster_cta_us * use.tiles / use.gpu.sms + own
+    # `merge_us` was measured with one query, and so covers its records.
+    rows = sizes.batch * sizes.q_len * problem.heads * (sizes.q_len > 1)
+    each = fit.merge_part_us + 4 * rows * problem.v_width / fit.partial_bytes_per_us
+    return (fit.merge_us + each * parts) * (parts > 1)
 
 
 class _Step(NamedTuple):
@@ -90,44 +95,69 @@ def _hopper_us(problem: Problem, config: Wgmma, use: Occupancy, step: _Step) -> 
 
 
 def _ampere_us(problem: Problem, config: Mma, use: Occupancy, step: _Step, memory: float) -> float:
-    """The limits are an SM's throughput, the waits of one CTA after another, and memory."""
-    gpu, keys, row_items = use.gpu, config.keys, problem.width + problem.v_width
-    chip, fit = gpu.fit.chip, gpu.fit.attention
-    at_once = min(use.ctas_per_sm, ceil_div(use.tiles, gpu.sms))
-    block_bytes = keys * row_items * problem.item_bytes
-    read = (2 * keys * config.warp_rows + config.rows * config.warp_keys + 2 * keys) * row_items
-    products = step.core_cycles * (fit.mma_slowdown if gpu.hopper else 1)
-    products += block_bytes * config.warp_rows / fit.widened_per_cycle * (problem.item_bytes == 1)
-    softmax, warps = fit.exposed_exps * step.exp_cycles, config.threads // WARP
-    moving = read / chip.shared_bytes_per_cycle, block_bytes / fit.fetched_per_cycle
-    busy = overlapped(products + softmax / at_once, *moving, power=fit.overlap)
-    busy *= 1 + 1 / (warps * at_once)  # few warps leave gaps in the issue
-    busy += fit.barrier_cycles / at_once + (problem.page > 0) * keys / fit.paged_keys_per_cycle
-    ends = config.rows * config.warp_keys * problem.v_width / fit.mma_stored_per_cycle
-    turns = _turns(use.tiles, gpu.sms, step, fit)
-    throughput = _microseconds(gpu, turns * (step.repeats * busy + ends))
-
-    load_us = fit.load_us + fit.lookup_us * (problem.page > 0)
-    step_us = 2 * load_us / (config.slots - fit.busy_slots)  # for keys, and for values
-    step_us += _microseconds(gpu, fit.lone_warp_slowdown * (products + softmax) / warps)
-    step_us += _microseconds(gpu, fit.paged_step_cycles * (problem.page > 0))
-    cta_us = _microseconds(gpu, fit.cta_cycles)
-    in_waves = _turns(use.tiles, use.slots, step, fit) * (step.repeats * step_us + cta_us)
-    waiting = max(in_waves, step.most * step_us + cta_us)
-
+    fit = use.gpu.fit.attention
     # An early launch piles its CTAs into the room that the previous kernel leaves, if not all fit.
-    if gpu.hopper and not problem.page and use.tiles < use.slots < 2 * use.tiles:
+    if use.gpu.hopper and not problem.page and use.tiles < use.slots < 2 * use.tiles:
         memory *= 1 + fit.crowding * (use.slots / use.tiles - 1)
-    in_flight = min(use.tiles, use.slots) * min(config.slots / 2, step.most) * block_bytes
-    drain = fit.paged_drain if problem.page else fit.drain
-    idle = fit.wave_us * use.waves / at_once + drain * gpu.memory_us(in_flight)
-    missed = abs(config.prefetch * at_once - ATTENTION.prefetched_keys) / ATTENTION.prefetched_keys
-    if config.cluster > 1:  # so few keys are all fetched
-        missed = not config.prefetch
-    idle += fit.prefetch_us * (missed - 1)
-    if problem.page:
-        idle += fit.paged_start_us + fit.shares_us * (config.cluster == 1)
-    return overlapped(throughput, waiting, memory, power=fit.mma_overlap) + idle
+    cta = _Cta(problem, config, use, step)
+    limits = cta.throughput_us(), cta.waiting_us(), memory
+    return overlapped(*limits, power=fit.mma_overlap) + cta.idle_us()
+
+
+class _Cta:
+    """Of the Ampere form."""
+
+    def __init__(self, problem: Problem, config: Mma, use: Occupancy, step: _Step) -> None:
+        self.problem, self.config, self.use, self.step = problem, config, use, step
+        self.fit = fit = use.gpu.fit.attention
+        self.at_once = min(use.ctas_per_sm, ceil_div(use.tiles, use.gpu.sms))
+        self.block_bytes = config.keys * (problem.width + problem.v_width) * problem.item_bytes
+        widened = self.block_bytes * config.warp_rows * (problem.item_bytes == 1)
+        self.product_cycles = step.core_cycles * (fit.mma_slowdown if use.gpu.hopper else 1)
+        self.product_cycles += widened / fit.widened_per_cycle
+        self.softmax_cycles = fit.exposed_exps * step.exp_cycles
+
+    def throughput_us(self) -> float:
+        """The work of the busiest SM."""
+        problem, config, gpu, fit = self.problem, self.config, self.use.gpu, self.fit
+        lines = 2 * config.keys * (config.warp_rows + 1) + config.rows * config.warp_keys
+        busy = overlapped(
+            self.product_cycles + self.softmax_cycles / self.at_once,
+            lines * (problem.width + problem.v_width) / gpu.fit.chip.shared_bytes_per_cycle,
+            self.block_bytes / fit.fetched_per_cycle,
+            power=fit.overlap,
+        )
+        busy *= 1 + WARP / (config.threads * self.at_once)  # few warps leave gaps in the issue
+        busy += fit.barrier_cycles / self.at_once
+        busy += config.keys / fit.paged_keys_per_cycle * (problem.page > 0)
+        stores = config.rows * config.warp_keys * problem.v_width / fit.mma_stored_per_cycle
+        turns = _turns(self.use.tiles, gpu.sms, self.step, fit)
+        return _microseconds(gpu, turns * (self.step.repeats * busy + stores))
+
+    def waiting_us(self) -> float:
+        """The time of one CTA after another, if they had their SM to themselves."""
+        config, use, step, fit = self.config, self.use, self.step, self.fit
+        paged = self.problem.page > 0
+        own = (self.product_cycles + self.softmax_cycles) * WARP / config.threads
+        own = own * fit.lone_warp_slowdown + fit.paged_step_cycles * paged
+        loads_us = 2 * (fit.load_us + fit.lookup_us * paged)  # of keys, and of values
+        step_us = _microseconds(use.gpu, own) + loads_us / (config.slots - fit.busy_slots)
+        ends_us = _microseconds(use.gpu, fit.cta_cycles)
+        in_waves = _turns(use.tiles, use.slots, step, fit) * (step.repeats * step_us + ends_us)
+        return max(in_waves, step.most * step_us + ends_us)
+
+    def idle_us(self) -> float:
+        """Between waves, and while the loads in flight drain; less what a prefetch saves."""
+        config, use, fit, paged = self.config, self.use, self.fit, self.problem.page > 0
+        blocks = min(use.tiles, use.slots) * min(config.slots / 2, self.step.most)
+        idle = fit.wave_us * use.waves / self.at_once
+        drain = fit.paged_drain if paged else fit.drain
+        idle += drain * use.gpu.memory_us(blocks * self.block_bytes)
+        idle += (fit.paged_start_us + fit.shares_us * (config.cluster == 1)) * paged
+        missed = abs(config.prefetch * self.at_once / ATTENTION.prefetched_keys - 1)
+        if config.cluster > 1:  # so few keys are all fetched
+            missed = not config.prefetch
+        return idle - fit.prefetch_us * (1 - missed)
 
 
 def _microseconds(gpu: Gpu, cycles: float) -> float:

@@ -1,8 +1,8 @@
 """Every number of the time models that was fitted to measurements, on an H100 SXM.
 
-Those of `PlainGemm`, of `Stationary`, of norms and single waves in a GEMV, of clusters, of a GEMM's
-strips and start, of short attention and of a mixture's pieces are from an H200, which has the
-same SMs.
+Those of `Attention`, `PlainGemm` and `Stationary`, of norms and single waves in a GEMV, of a GEMM's
+clusters, parts, strips and start, and of a mixture's pieces are from an H200, which has the same
+SMs.
 
 The models rank candidates; their estimates are no predictions of absolute time. A rate "per cycle"
 is that of one SM. The models of GEMV, GEMM and attention read theirs through `Gpu.fit`, so that a
