@@ -87,7 +87,7 @@ def _hopper_us(problem: Problem, config: Wgmma, use: Occupancy, step: _Step) -> 
     own = (step.core_cycles / 2 + fit.softmax_per_exp * step.exp_cycles) / config.warpgroups
     limits = step.core_cycles, step.exp_cycles, read, own + fit.own_step_cycles
     cycles = overlapped(*limits, power=fit.overlap) * fit.step_scale
-    between = fit.tile_cycles + fit.one_store_slot_cycles * (config.store_slots < 2)
+    between: float = fit.tile_cycles + fit.one_store_slot_cycles * (config.store_slots < 2)
     between += fit.one_q_stage_cycles * (config.q_stages + config.q_in_registers < 2)
     between += config.rows * problem.v_width / fit.stored_per_cycle
     in_turn = _turns(use.tiles, use.gpu.sms, step, fit) * (step.repeats * cycles + between)

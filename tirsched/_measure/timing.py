@@ -62,6 +62,7 @@ class Rotation:
 class Replay:
     def __init__(self, call: Call, sets: Sequence[Sequence[Tensor]]) -> None:
         self.calls, self.graph = len(sets), torch.cuda.CUDAGraph()
+        self._used = call, sets  # a graph keeps neither its kernels loaded nor its tensors alive
         torch.cuda.synchronize()
         # `torch.cuda.graph` collects garbage first, which takes longer than a whole trial.
         with torch.cuda.stream(torch.cuda.Stream()):
