@@ -1,10 +1,13 @@
 """A saved Relax module's functions are tuned, and the pipeline then uses the logs."""
 
+from dataclasses import replace
+
 import pytest
 import tvm
 from fake_gpu import WORKLOAD, FakeGpu
 from support import H100, both_targets, relax_module
 from tvm import relax
+from user_attention import VARIANTS, Written
 
 import tirsched
 from tirsched import tir_kernels
@@ -12,6 +15,7 @@ from tirsched._cli import main
 from tirsched._logs.reader import lookup_in, read_records
 from tirsched._measure.checker import WrongResult
 from tirsched._measure.function import Agreement, Function
+from tirsched._measure.subjects import subject_for
 from tirsched._tuning.budget import allotted
 from tirsched._tuning.tasks import parse_tunable, tasks_of
 from tirsched._workload import parse_workload
@@ -101,6 +105,34 @@ def test_a_users_attention_is_measured_with_its_own_score(length):
     tasks = tasks_of(parse_tunable(own_attention(length)), H100)
     assert tasks and all("tanh" in str(task.specimen.func()) for task in tasks)
     assert not any(task.specimen.is_workload for task in tasks)
+
+
+def specimen_of(variant):
+    func = Written(variant, q_len=512, kv_len=512).func()
+    (task,) = tasks_of(parse_tunable(tvm.IRModule({"f": func})), H100)
+    return task.specimen
+
+
+def test_lengths_in_a_tensor_are_not_drawn_at_random():
+    specimen = specimen_of(replace(VARIANTS["prefix"], mask=lambda f, b, h, i, j, n: j < n[b]))
+    assert specimen.is_workload and parse_workload(specimen.source).arguments["kv_len"] == 512
+
+
+@pytest.mark.parametrize(
+    "variant, axes",
+    [
+        (replace(VARIANTS["documents"], mask=lambda f, b, h, i, j, ids: ids[b, j] != 0), "b11k"),
+        (VARIANTS["documents"], "b1qk"),
+        (VARIANTS["tree"], "11qk"),
+    ],
+    ids=["padding", "documents", "tree"],
+)
+def test_a_stand_ins_mask_has_the_functions_axes_and_favours_no_tile(variant, axes):
+    workload = parse_workload(specimen_of(variant).source)
+    subject = subject_for(workload, "cpu")
+    seen = subject.named(subject.inputs())["mask"].sum(-1)
+    assert workload.arguments["mask"] == axes
+    assert seen.min() >= 256 and (seen % 64).any()
 
 
 def test_trials_go_where_the_time_is():

@@ -10,11 +10,12 @@ from typing import ClassVar
 from tvm import tirx
 
 from tirsched.schedules.analysis.attention.description import Description, Variant
-from tirsched.schedules.analysis.attention.places import HEAD, KEY
+from tirsched.schedules.analysis.attention.places import BATCH, HEAD, KEY, QUERY
 from tirsched.schedules.analysis.attention.views import view_of
 from tirsched.schedules.attention import candidates, per_call, resources, tensors
 from tirsched.schedules.attention.copies import emit_copy
 from tirsched.schedules.attention.launches import Launches
+from tirsched.schedules.attention.mask_summary import axes_of
 from tirsched.schedules.attention.problem import Config, ExtraRegisters, Mma, Problem, Sizes, Wgmma
 from tirsched.schedules.attention.results import scattered_columns
 from tirsched.schedules.attention.rotation import rotated
@@ -222,8 +223,8 @@ class AttentionCase(Case[Config]):
 
     def typical_sizes(self) -> list[tuple[tirx.Expr, int]]:
         """Random lengths or masks would say nothing of real ones, and a workspace is no result."""
-        attention = self.attention
-        by_data = attention.keys.is_ragged or attention.packed or self.problem.mask
+        attention, mask = self.attention, self.description.variant.mask
+        by_data = attention.keys.is_ragged or attention.packed or ex.loads(mask.parts)
         return [] if by_data or "workspace" in attention else self._extents
 
     def stand_in(self) -> StandIn:
@@ -236,9 +237,6 @@ class AttentionCase(Case[Config]):
         options: dict[str, object] = {
             "causal": problem.causal,
             "window": problem.window or None,
-            "mask": problem.mask,
-        }
-        options |= {
             "softcap": _USUAL_CAP if problem.softcap else None,
             "v_dim": problem.v_dim or None,
         }
@@ -248,6 +246,10 @@ class AttentionCase(Case[Config]):
             ]
         }
         given = {name: arguments.get(name) or value for name, value in options.items()}
+        if problem.mask:
+            axes = axes_of(self.description.variant.mask.by_data)
+            letters = zip("bhq", (BATCH, HEAD, QUERY), strict=True)
+            given["mask"] = "".join(name if axis in axes else "1" for name, axis in letters) + "k"
         without = {"scale": None, "score_mod": None, "mask_mod": None, "aux": ()}
         return self.description.kernel, {**arguments, **given, **known, **without}
 

@@ -38,7 +38,7 @@ class MaskSummary:
 
     @cached_property
     def _axes(self) -> set[Var]:
-        return _axes_of(self.scheduler.variant.mask.by_data)
+        return axes_of(self.scheduler.variant.mask.by_data)
 
     @property
     def _shape(self) -> list[Expr]:
@@ -110,7 +110,7 @@ class MaskSummary:
     def _may_be_visited(self, tile: Tile, block: Expr) -> Expr | bool:
         """The mask's limits rule a block out only if they are the same for all who share it."""
         mask = self.scheduler.variant.mask
-        if not _axes_of([mask.first, mask.end]) <= self._axes | {QUERY}:
+        if not axes_of([mask.first, mask.end]) <= self._axes | {QUERY}:
             return True
         visited = BlockRange(self.scheduler, tile, self.keys)
         return tirx.all(block >= visited.first, block < visited.end)
@@ -208,7 +208,7 @@ class MaskSummary:
             code.assign(item, item + cta.threads // WARP)
 
 
-def _axes_of(root: object) -> set[Var]:
+def axes_of(root: object) -> set[Var]:
     """What `root` varies along, besides the keys."""
     axes = set(ex.used(root, [BATCH, HEAD, QUERY]))
     return axes | {BATCH} if ex.used(root, [KEYS]) else axes

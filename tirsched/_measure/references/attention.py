@@ -98,7 +98,16 @@ class Attention(Subject):
             return torch.full(shape, self.arguments["kv_len"], **whole)
         if name.endswith("_offsets"):
             return torch.arange(shape[0], **whole) * self.arguments[name.replace("offsets", "len")]
-        return self._tiled_mask(shape) if name == "mask" else self.normal(*shape)
+        if name == "mask":
+            return (self._tiled_mask if self.arguments[name] == 1 else self._padding_mask)(shape)
+        return self.normal(*shape)
+
+    def _padding_mask(self, shape: list[int]) -> Tensor:
+        """It hides up to half of the keys. Ragged ends favour no size of tile."""
+        *leading, _, keys = shape
+        draws: dict[str, Any] = {"generator": self.generator, "device": self.device}
+        lengths = torch.randint(-(-keys // 2), keys + 1, [*leading, 1, 1], **draws)
+        return (torch.arange(keys, device=self.device) < lengths).expand(shape).contiguous()
 
     def _tiled_mask(self, shape: list[int]) -> Tensor:
         *leading, rows, columns = shape
