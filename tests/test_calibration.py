@@ -35,14 +35,14 @@ def choice_for(text, lookup=no_logs, target=H100):
     return plan(parse_workload(text).func(), target, lookup).choices[0]
 
 
-def samples_of(numbers):
-    """As a GPU with these constants would measure them, to 1%."""
-    draws, samples = random.Random(0), []
-    for case in (choice_for(text).branch.case for text in PRODUCTS):
+def samples_of(numbers, texts=PRODUCTS, noise=0.01, seed=0):
+    """As a GPU with these constants would measure them."""
+    draws, samples = random.Random(seed), []
+    for case in (choice_for(text).branch.case for text in texts):
         gpu = replace(case.gpu, calibration=calibration_text(numbers))
         configs = case.candidates()[:16]
-        times = [(one, case.estimate_us(one, gpu) * draws.uniform(0.99, 1.01)) for one in configs]
-        samples.append(Sample(case, times))
+        times = [case.estimate_us(c, gpu) * (1 + draws.uniform(-noise, noise)) for c in configs]
+        samples.append(Sample(case, [*zip(configs, times, strict=True)]))
     return samples
 
 
@@ -61,6 +61,12 @@ def test_a_fit_ranks_unseen_workloads_as_the_gpu_does():
 def test_constants_that_already_choose_well_stay():
     before, after, constants = calibration_of(samples_of({}))
     assert before == after < 0.02 and constants == {}
+
+
+@pytest.mark.parametrize("seed", [9, 20, 22])  # with these, a fit happens to gain a little
+def test_noise_in_a_few_samples_changes_no_constant(seed):
+    texts = [f"{kernel}:{weights}" for kernel in ("gemv", "gemv_q4") for weights in WEIGHTS]
+    assert calibration_of(samples_of({}, texts, 0.1, seed)).constants == {}
 
 
 def test_a_folders_constants_change_its_architectures_defaults_and_the_caches_key(tmp_path):

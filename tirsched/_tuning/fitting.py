@@ -16,6 +16,7 @@ _DOUBT = 0.02  # estimates this near to each other are about as likely to be cho
 _ORDER, _LEVEL = 1, 0.1  # what errors between candidates count, and those common to them all
 _INERTIA = 1e-3  # the price of changing a constant by a factor of e
 _FOLDS, _LEAST_GAIN = 2, 0.002
+_STANDARD_ERRORS = 2  # a smaller gain may be luck
 # These set a model's form, and are not fitted.
 _FIXED = {
     "gemv.overlap",
@@ -62,7 +63,9 @@ def calibration_of(samples: Sequence[Sample]) -> Calibration:
             seen = [samples[at] for at in places if at not in unseen]
             text = calibration_text(_fitted(seen, numbers, free))
             held_out |= {at: _regret(samples[at], text) for at in unseen}
-        if statistics.geometric_mean(regrets[at] / held_out[at] for at in places) > 1 + _LEAST_GAIN:
+        gains = [math.log(regrets[at] / held_out[at]) for at in places]
+        luck = _STANDARD_ERRORS * statistics.stdev(gains) / math.sqrt(len(gains))
+        if statistics.fmean(gains) > max(_LEAST_GAIN, luck):
             numbers = _fitted([samples[at] for at in places], numbers, free)
             regrets = [held_out.get(at, old) for at, old in enumerate(regrets)]
     return Calibration(before, statistics.geometric_mean(regrets) - 1, numbers)
