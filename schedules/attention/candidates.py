@@ -27,7 +27,7 @@ from tirsched.tir_kernels._attention.spec import SPLIT_UNIT
 from tirsched.tir_kernels._attention.workspace import FEW_QUERIES
 
 MOST_SPREAD = 4
-_RERANKED = 80
+_RERANKED = 80  # the best at the typical size, which are then ranked over several batches
 
 
 def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
