@@ -1,5 +1,6 @@
 import math
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -83,6 +84,20 @@ def test_each_layout_on_ragged_edges(text, config, device, monkeypatch):
 def test_only_the_first_ctas_prefetch(text, config, cta_bytes):
     source = source_of(planned(parse_workload(text).func(), H100, config))
     assert re.search(rf"< (\(int64_t\))?{CHIP.pause_bytes // cta_bytes}\b", source)
+
+
+@pytest.mark.parametrize(
+    "config, edit",
+    [
+        (Diagonal(2, 2, 0, 56), {"ahead": 9, "unroll": 33}),
+        (Diagonal(2, 2, 0, 56), {"turns": 3000}),
+        (Mma(4, 1, 2, 0, 80), {"unroll": 200}),
+    ],
+)
+def test_an_edited_layout_that_would_take_minutes_to_compile_is_declined(config, edit):
+    (choice,) = planned(parse_workload("gemv_q4:n=1024,k=192").func()).choices
+    assert choice.branch.case.fits(config)
+    assert not choice.branch.case.fits(replace(config, **edit))
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tirsched.schedules.core.calibration import GEMV, overlapped
-from tirsched.schedules.core.hardware import STATIC_SHARED, WARP, Gpu
+from tirsched.schedules.core.hardware import MAX_THREAD_REGISTERS, STATIC_SHARED, WARP, Gpu
 from tirsched.schedules.core.occupancy import Occupancy
 from tirsched.schedules.products.gemv import diagonal, stationary, tile
 from tirsched.schedules.products.gemv.problem import (
@@ -25,6 +25,8 @@ from tirsched.tir_kernels._integers import ceil_div
 
 _TYPICAL_N, _TYPICAL_BATCH = 16384, 4  # stand in for symbolic sizes
 _MOST_THREADS, _MOST_TILES, _MOST_TURNS = 1024, 16, 32
+# Of 16-byte loads in flight. More would fill a thread's registers, and take minutes to compile.
+_MOST_PAIRS = MAX_THREAD_REGISTERS // 8
 _BURST_BYTES = 64  # the least that memory sends
 _SCALE_BYTES = 2 / 32  # a weight's part of a typical scale
 
@@ -103,6 +105,8 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
     along_k = problem.tensor_cores and (problem.layout == "nk" or weights.packed)
     if isinstance(config, Diagonal):
         legal = problem.m == 1 and along_k and weights.lane_columns == 1
+        legal = legal and config.ahead * config.unroll <= _MOST_PAIRS
+        legal = legal and config.turns <= _MOST_TURNS
         least = diagonal.registers(problem, config.ahead, config.unroll)
         legal = legal and (problem.is_plain or config.registers >= least)
         # In one turn over packed weights, a CTA would spend most of its time on the norm.
@@ -113,6 +117,7 @@ def fits(problem: Problem, config: Config, gpu: Gpu) -> bool:
         legal = weights.packed and weights.lane_columns == 1 and config.ahead <= config.tiles
     elif isinstance(config, Mma):
         legal = along_k and 2 * config.tiles % weights.lane_columns == 0
+        legal = legal and config.tiles * config.unroll <= _MOST_PAIRS
     else:
         # With a ragged last turn over the lanes' sums, TVM would need a barrier inside an `if`.
         legal = config.lanes % WARP == 0 and (config.threads * config.repeat).bit_count() == 1
