@@ -17,8 +17,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from tirsched import torch_ops
+from tirsched._logs.reader import untuned
 from tirsched._measure.timing import Replay, compare
-from tirsched.schedules.core.choice import no_logs
 
 COLD_BYTES, MOST_COPIES, GRAPH_SECONDS = 400e6, 100, 5e-4
 PEER_DIFFERENCE = 2**-6  # of two bfloat16 results, by their norm
@@ -70,7 +70,7 @@ def measure(shape: Shape, rivals: int = 0) -> dict[str, Any]:
     torch.manual_seed(0)
     tensors, ours, peer = contenders(shape)
     with (
-        mock.patch("tirsched._torch.library.lookup_in", lambda _: no_logs),
+        mock.patch("tirsched._torch.library.lookup_in", lambda _: untuned()),
         mock.patch("tirsched._torch.eager.compiled", kernels := Rivals(rivals)),
     ):
         ours(*tensors)

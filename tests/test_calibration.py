@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from fake_gpu import FakeGpu
-from support import A100, H100, slow_for_a100
+from support import A100, H100, ROOT, slow_for_a100
 
 import tirsched
 from tirsched._logs.constants import read_constants, write_constants
@@ -35,10 +35,10 @@ def choice_for(text, lookup=no_logs, target=H100):
     return plan(parse_workload(text).func(), target, lookup).choices[0]
 
 
-def samples_of(numbers, texts=PRODUCTS, noise=0.01, seed=0):
+def samples_of(numbers, texts=PRODUCTS, noise=0.01, seed=0, lookup=no_logs):
     """As a GPU with these constants would measure them."""
     draws, samples = random.Random(seed), []
-    for case in (choice_for(text).branch.case for text in texts):
+    for case in (choice_for(text, lookup).branch.case for text in texts):
         gpu = replace(case.gpu, calibration=calibration_text(numbers))
         configs = case.candidates()[:16]
         times = [case.estimate_us(c, gpu) * (1 + draws.uniform(-noise, noise)) for c in configs]
@@ -61,6 +61,13 @@ def test_a_fit_ranks_unseen_workloads_as_the_gpu_does():
 def test_constants_that_already_choose_well_stay():
     before, after, constants = calibration_of(samples_of({}))
     assert before == after < 0.02 and constants == {}
+
+
+def test_a_fit_starts_from_the_present_calibration_and_keeps_it(tmp_path):
+    write_constants(tmp_path, 90, SLOW_SPLIT)
+    samples = samples_of(SLOW_SPLIT, PRODUCTS[::3], lookup=lookup_before_tuning(tmp_path))
+    before, after, constants = calibration_of(samples)
+    assert before == after < 0.02 and constants == SLOW_SPLIT
 
 
 @pytest.mark.parametrize("seed", [9, 20, 22])  # with these, a fit happens to gain a little
@@ -95,6 +102,10 @@ def test_each_point_is_ranked_by_its_own_sizes():
     sizes = [{"batch": 3, "kv_len": 200}, {"batch": 9, "kv_len": 5000}]
     ((points, _),) = groups_of(Probe("attention", open_sizes, sizes), H100, 3)
     assert [point.case.sizes for point in points] == [(3, 1, 200), (9, 1, 5000)]
+    sizes = [{"batch": 3, "m": 200}, {"batch": 75, "m": 300}]
+    probe = Probe("gemm", {"batch": None, "m": None, "n": 96, "k": 128}, sizes)
+    cases = [point.case for group in groups_of(probe, H100, 3) for point in group.points]
+    assert [(case.problem.batch, case.m) for case in cases] == [(3, 200), (75, 300)]
 
 
 def test_it_times_real_libraries_and_writes_beside_the_logs(tmp_path):
@@ -105,8 +116,9 @@ def test_it_times_real_libraries_and_writes_beside_the_logs(tmp_path):
         return [1.0] * len(paths)
 
     result = calibrate_on(FakeGpu().machine, timer, SMALL, tmp_path, 3)
-    assert [*map(len, timed)] == [3, 3] and result == (0, 0, {})
-    assert read_constants(tmp_path) == {90: {}} and lookup_in(tmp_path)
+    shipped = read_constants(ROOT / "tuning_logs" / "h100").get(90, {})
+    assert [*map(len, timed)] == [3, 3] and result == (0, 0, shipped)
+    assert read_constants(tmp_path) == {90: shipped} and lookup_in(tmp_path)
     with pytest.raises(ValueError, match="has times from Fake H100"):
         calibrate_on(FakeGpu(gpu="Fake H200").machine, None, SMALL, tmp_path, 3)
 

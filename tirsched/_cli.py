@@ -11,7 +11,7 @@ import tvm
 import tirsched
 from tirsched._build.progress import building
 from tirsched._logs.folder import read_manifest, shipped_folders
-from tirsched._logs.reader import lookup_in, read_records
+from tirsched._logs.reader import lookup_in, read_records, untuned
 from tirsched._measure import require_torch
 from tirsched._plan import Plan, cuda_source, plan
 from tirsched._report import kernels_of
@@ -23,7 +23,6 @@ from tirsched._tuning.remote import tracker_address
 from tirsched._tuning.runner import LocalGpu, this_machine
 from tirsched._tuning.server import serve
 from tirsched._workload import is_model, parse_model, parse_workload
-from tirsched.schedules.core.choice import no_logs
 from tirsched.tir_kernels._spec import KERNELS
 
 
@@ -105,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
         "--timeout", type=float, default=20, help="seconds a trial may run (default: 20)"
     )
     bench.add_argument("--json", metavar="FILE", type=Path, help="update this file row by row")
-    bench.add_argument("--untuned", action="store_true", help="ignore all logs")
+    bench.add_argument("--untuned", action="store_true", help="ignore all records")
     bench.add_argument("--symbolic", action="store_true", help="build with symbolic lengths")
     return parser
 
@@ -183,7 +182,7 @@ def _calibrate(arguments: argparse.Namespace) -> None:
     print(
         f"the model's first choice is {before:.1%} slower than the best, and {after:.1%} if fitted"
     )
-    print(f"{len(constants)} constants are written" if constants else "the constants stay")
+    print(f"{len(constants)} constants are written" if after < before else "the constants stay")
 
 
 def _tune(arguments: argparse.Namespace) -> None:
@@ -204,7 +203,7 @@ def _bench(arguments: argparse.Namespace) -> None:
     workloads = [parse_workload(text) for text in arguments.workloads]
     for workload in workloads:
         workload.require_sizes()
-    lookup = no_logs if arguments.untuned else lookup_in(arguments.logs)
+    lookup = untuned() if arguments.untuned else lookup_in(arguments.logs)
     if arguments.json:
         read_rows(arguments.json)
     require_gpu("bench")

@@ -350,13 +350,18 @@ def calibration_text(numbers: Mapping[str, float]) -> str:
     return ",".join(f"{name}={value:.4g}" for name, value in sorted(numbers.items()))
 
 
+def numbers_of(calibration: str) -> dict[str, float]:
+    pairs = (pair.partition("=") for pair in calibration.split(",") if pair)
+    return {name: float(value) for name, _, value in pairs}
+
+
 @functools.lru_cache(64)
 def fit_of(calibration: str) -> Fit:
     """Names that this release lacks are passed over."""
     fit = Fit()
     known = fit.numbers()
-    for name, _, value in (pair.partition("=") for pair in calibration.split(",")):
+    for name, value in numbers_of(calibration).items():
         if name in known:
             group, field = name.split(".")
-            fit = fit._replace(**{group: replace(getattr(fit, group), **{field: float(value)})})
+            fit = fit._replace(**{group: replace(getattr(fit, group), **{field: value})})
     return fit

@@ -112,9 +112,15 @@ def _in_turn(*lookups: Lookup) -> Lookup:
 
 
 @functools.cache
+def untuned() -> Lookup:
+    """What a shape gets that no log holds: the shipped calibration, and no record."""
+    return _in_turn(*map(_calibration_in, shipped_folders()))
+
+
+@functools.cache
 def _shipped() -> Lookup:
     records = (_Index(folder, f"shipped {folder.name} log").find for folder in shipped_folders())
-    return _in_turn(*records, *map(_calibration_in, shipped_folders()))
+    return _in_turn(*records, untuned())
 
 
 def lookup_before_tuning(folder: Path) -> Lookup:

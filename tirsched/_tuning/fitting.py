@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tirsched.schedules.core.calibration import Fit, calibration_text
+from tirsched.schedules.core.calibration import Fit, calibration_text, numbers_of
 from tirsched.schedules.core.case import Case
 
 _STEPS = (2, 1.4, 1.4, 1.15, 1.15, 1.05)  # the factor that each pass tries on each constant
@@ -43,12 +43,16 @@ class Calibration(NamedTuple):
 
     before: float
     after: float  # each sample's by a fit to the others alone
-    constants: dict[str, float]  # those that change
+    constants: dict[str, float]  # those that replace built-in ones
 
 
 def calibration_of(samples: Sequence[Sample]) -> Calibration:
-    """A model's constants change only if they then choose better for samples left out of a fit."""
-    numbers, regrets = dict[str, float](), [_regret(one, "") for one in samples]
+    """A model's constants change only if they then choose better for samples left out of a fit.
+
+    It starts from the calibration that the samples were planned with, which its result replaces.
+    """
+    (present,) = {one.case.gpu.calibration for one in samples}
+    numbers, regrets = numbers_of(present), [_regret(one, present) for one in samples]
     before = statistics.geometric_mean(regrets) - 1
     for group in Fit._fields:
         start = Fit().numbers() | numbers

@@ -12,15 +12,17 @@ from tvm.ir.transform import PassContext
 from tvm.target import Target
 
 from tirsched._build.functions import NEEDLESS_PASSES
+from tirsched._logs.reader import untuned
 from tirsched._plan import Plan, plan
 from tirsched._workload import Workload, workload_of
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.case import Case, unlike
-from tirsched.schedules.core.choice import no_logs
 from tirsched.tir_kernels._spec import KERNELS
 
 _WEIGHTS = ((1536, 896), (3584, 3584), (2560, 10240), (18944, 3584))
 _MORE_WEIGHTS = ((768, 3072), (1280, 1280), (8192, 2048), (128, 4096))
+_SHORT_SUMS = ((1024, 64), (640, 192), (2304, 256))
+_SMALL_MATRICES = ((96, 128), (320, 64))
 _HEADS = ((16, 16, 64), (32, 32, 96), (32, 8, 128), (8, 4, 256))  # of queries and keys, and size
 _MORE_HEADS = ((16, 2, 64), (32, 32, 128))
 _CACHES: tuple[dict[str, Any], ...] = (
@@ -74,8 +76,15 @@ def probes() -> Iterator[Probe]:
         yield Probe("gemv", {"m": rows, "n": n, "k": k})
         yield Probe("gemv_q4", {"m": packed_rows, "n": n, "k": k})
         yield Probe("gemm_int4", {"m": 48 * packed_rows, "n": n, "k": k})
-    for n, k in (*_WEIGHTS, *_MORE_WEIGHTS):
+    for (n, k), rows, packed_rows in zip(_MORE_WEIGHTS, (8, 1, 4, 2), (2, 8, 1, 4), strict=True):
+        yield Probe("gemv", {"m": rows, "n": n, "k": k})
+        yield Probe("gemv_q4", {"m": packed_rows, "n": n, "k": k})
+    for n, k in (*_WEIGHTS, *_MORE_WEIGHTS, *_SHORT_SUMS):
         yield Probe("gemm", {"m": None, "n": n, "k": k}, [{"m": m} for m in counts(24, 4096, 12)])
+    for n, k in _SMALL_MATRICES:
+        batches = zip(counts(8, 256, 8), counts(24, 512, 8), strict=True)
+        sizes = [{"batch": batch, "m": m} for batch, m in batches]
+        yield Probe("gemm", {"batch": None, "m": None, "n": n, "k": k}, sizes)
     for heads, kv_heads, dim in (*_HEADS, *_MORE_HEADS):
         given = dict.fromkeys(("batch", "q_len", "kv_len"))
         given |= {"heads": heads, "kv_heads": kv_heads, "dim": dim}
@@ -131,7 +140,7 @@ def _shortlist(ranked: list[list[Any]], count: int) -> list[Any]:
 
 @functools.cache
 def _plan(name: str, arguments: tuple[tuple[str, Any], ...], target: str) -> Plan:
-    return plan(KERNELS[name].make(**dict(arguments)), Target(target), no_logs)
+    return plan(KERNELS[name].make(**dict(arguments)), Target(target), untuned())
 
 
 def library_of(kernel: Kernel, target: Target) -> tvm.runtime.Executable:

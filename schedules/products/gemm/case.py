@@ -33,12 +33,14 @@ class GemmCase(Case[Config]):
     gpu: Gpu
     has_no_limit: bool = False  # it also serves any count above `m`
     above: int = 0  # an earlier branch takes the counts up to this
+    batch: int = 0  # that of one call, in place of a symbolic one
     family = "GEMM"
     config_types = (Wgmma, Mma)
 
     @cached_property
     def problem(self) -> Problem:
-        return self.gemm.describe(self.m)
+        problem = self.gemm.describe(self.m)
+        return replace(problem, batch=problem.batch or self.batch)
 
     def similar_problems(self) -> list[Problem]:
         """The plain product of its size, and then the widest of those that it joins."""
@@ -127,17 +129,16 @@ class GemmCase(Case[Config]):
         ]
 
     def at(self, sizes: Mapping[tirx.Var, tirx.Expr]) -> "GemmCase":
-        rows = ex.simplify(ex.substitute(self.gemm.product.rows.size, sizes))
-        return self if self.problem.grouped else replace(self, m=int(rows), has_no_limit=False)
-
-    def default_at(self, sizes: Mapping[tirx.Var, tirx.Expr]) -> Config | None:
         product = self.gemm.product
         m, batch = (
             int(ex.simplify(ex.substitute(axes.size, sizes)))
             for axes in (product.rows, product.batch)
         )
-        is_known = self.problem.n and not self.problem.grouped
-        return per_call.best_at(self.problem, m, batch, self.gpu) if is_known else None
+        return self if self.problem.grouped else replace(self, m=m, batch=batch, has_no_limit=False)
+
+    def default_at(self, sizes: Mapping[tirx.Var, tirx.Expr]) -> Config | None:
+        call, is_known = self.at(sizes), self.problem.n and not self.problem.grouped
+        return per_call.best_at(self.problem, call.m, call.batch, self.gpu) if is_known else None
 
     def estimate_us(self, config: Config, gpu: Gpu) -> float:
         return estimate_us(self.problem, self.m, config, gpu)

@@ -12,18 +12,27 @@ from tirsched.schedules.tiles.fragment import BLOCK
 from tirsched.tir_kernels._integers import power_of_two, round_up
 
 _TINY_SUM, _TINY_PRODUCTS = 1024, 1 << 27  # terms of one output, and of all
-_STEPS = (1, 4, 8, 16, 32, 64, 128)  # into which the power of two above a row count is cut
+_STEPS = (1, 4, 8, 16, 32, 64, 128)  # into which the power of two above a size is cut
 _LEAST_SAVING, _LEAST_SAVED_US = 0.025, 0.1  # for one more kernel
 
 
 def best_at(problem: Problem, m: int, batch: int, gpu: Gpu) -> Config:
-    """That of the roundest row count whose tile is about as quick, so that calls share kernels."""
-    problem = replace(problem, m=0, batch=problem.batch or power_of_two(batch))
-    counts = [round_up(m, max(power_of_two(m) // steps, BLOCK)) for steps in _STEPS]
-    tiles = [_best(problem, count, gpu) for count in counts]
-    times = [_time_us(problem, counts[-1], tile, gpu) for tile in tiles]
+    """That of the roundest sizes whose tile is about as quick, so that calls share kernels."""
+    calls = [
+        (
+            replace(problem, m=0, batch=problem.batch or _rounded(batch, steps, 1)),
+            _rounded(m, steps, BLOCK),
+        )
+        for steps in _STEPS
+    ]
+    tiles = [_best(*call, gpu) for call in calls]
+    times = [_time_us(*calls[-1], tile, gpu) for tile in tiles]
     allowed = min(times) + max(_LEAST_SAVING * min(times), _LEAST_SAVED_US)
     return next(tile for tile, us in zip(tiles, times, strict=True) if us <= allowed)
+
+
+def _rounded(count: int, steps: int, grain: int) -> int:
+    return round_up(count, max(power_of_two(count) // steps, grain))
 
 
 @functools.cache
