@@ -1,3 +1,6 @@
+import re
+from itertools import pairwise
+
 import pytest
 import torch
 from support import (
@@ -10,10 +13,12 @@ from support import (
     check,
     check_on_cpu,
     check_on_gpu,
+    gpu_kernel,
     guarded,
     kernel_on,
     one_in,
     planned,
+    source_of,
 )
 
 from tirsched import schedules, tir_kernels
@@ -294,6 +299,33 @@ def test_no_default_with_options_spills(kernel, options, dim, target):
 )
 def test_default_schedule(text, target):
     check_on_gpu(text, target)
+
+
+# Sections end with tiles of one block, whose slots the producer is already waiting to refill.
+LOADED_BY_LANES = [
+    (
+        dense(1000, 1000, "causal=1,v_dim=128", 3, 16, 192),
+        Wgmma(128, 112, 2, q_stages=1, q_in_registers=1),
+    ),
+    (dense(1000, 1000, "causal=1,bias=1", 6, 16, 128), Wgmma(128, 64, 2, q_stages=1)),
+]
+
+
+@pytest.mark.parametrize("text, config", LOADED_BY_LANES, ids=["queries", "bias"])
+def test_a_fence_parts_the_lanes_loads_from_a_slots_release(text, config):
+    source = source_of(planned(parse_workload(text).func(), H100, config))
+    kinds = "ldmatrix", "fence_proxy", "mbarrier_arrive"
+    calls = re.findall(rf"^ +\w*?({'|'.join(kinds)})\w*\(", source, re.M)
+    assert {*kinds} == {*calls} and ("ldmatrix", "mbarrier_arrive") not in pairwise(calls)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("text, config", LOADED_BY_LANES, ids=["queries", "bias"])
+def test_no_slot_is_refilled_while_lanes_load_from_it(text, config):
+    workload = parse_workload(text)
+    checker, kernel = Checker(subject_for(workload)), gpu_kernel(workload.func(), H100, config)
+    for _ in range(50):
+        checker.check(kernel)
 
 
 @pytest.mark.gpu

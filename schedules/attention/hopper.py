@@ -127,7 +127,7 @@ class _Consumer:
                 for band in range(len(scores.bands))
             ]
             self.queries = [[reader.read(step)[0] for step in steps] for reader in readers]
-            self.q.release()
+            self.q.release_after_loads()
             self.q.advance()
 
     def _step(self, scores: Scores, previous: producer.TileHeader | None) -> Expr:
@@ -150,7 +150,7 @@ class _Consumer:
         if self.bias:
             self.bias.wait_full()
             scores.modify(block, self.bias.tile)
-            self.bias.release()
+            self.bias.release_after_loads()
             self.bias.advance()
         else:
             scores.modify(block)

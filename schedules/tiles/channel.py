@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tvm.tirx import Expr
 
+from tirsched.schedules.core import code
 from tirsched.schedules.tiles import launch, memory, pipeline
 from tirsched.schedules.tiles.shared import SharedTile, tile_bytes
 
@@ -66,6 +67,11 @@ class Endpoint:
     def release(self) -> None:
         launch.sync_warp()
         self._pipeline.release(self._at.slot)
+
+    def release_after_loads(self) -> None:
+        """For a tile that the lanes load from. TMA could refill it before their loads have run."""
+        code.ptx("fence.proxy.async.shared::cta")
+        self.release()
 
     def advance(self) -> None:
         self._at.advance()
