@@ -77,12 +77,11 @@ class Kernel:
         tiles, slots = self.tiling.most_tiles, gpu.clusters(config.cluster)
         if config.split > 1:  # the partial sums overwrite the stages, so there is no next tile
             self.clusters, self.stride = tiles, None
+        elif config.trim and gemm.counts is None:
+            # On the GPU, its 64-bit division would delay a small product by a twentieth.
+            self.stride = self.clusters = code.on_host("clusters", fewest_workers(tiles, slots))
         else:
-            trimmed = config.trim and gemm.counts is None
-            self.clusters = ex.simplify(
-                fewest_workers(tiles, slots) if trimmed else tirx.min(tiles, slots)
-            )
-            self.stride = self.clusters
+            self.stride = self.clusters = ex.simplify(tirx.min(tiles, slots))
 
     def emit(self) -> None:
         config, ctas = self.config, self.clusters * self.config.cluster

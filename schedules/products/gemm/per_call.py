@@ -42,9 +42,9 @@ def _best(problem: Problem, m: int, gpu: Gpu) -> Config:
     forms = [problem, *[replace(problem, tma=False)] * is_tiny]
     firsts = (candidates(form, m, gpu)[0] for form in forms)
     best = min(firsts, key=lambda config: _time_us(problem, m, config, gpu))
-    # With no kernel to overlap, a prefetch of plain weights only delays their loads.
+    # With no kernel to overlap, a prefetch of some plain weights only delays the others' loads.
     if isinstance(best, Wgmma) and isinstance(problem.weights, Dense):
-        return replace(best, prefetch=0)
+        return best if problem.k <= best.prefetch * best.depth else replace(best, prefetch=0)
     return best
 
 
