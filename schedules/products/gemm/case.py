@@ -1,7 +1,7 @@
 """One kernel of a GEMM: its candidates, and its code."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -33,7 +33,7 @@ class GemmCase(Case[Config]):
     gpu: Gpu
     has_no_limit: bool = False  # it also serves any count above `m`
     above: int = 0  # an earlier branch takes the counts up to this
-    batch: int = 0  # that of one call, in place of a symbolic one
+    batch: int = field(default=0, kw_only=True)  # that of one call, in place of a symbolic one
     family = "GEMM"
     config_types = (Wgmma, Mma)
 
