@@ -22,10 +22,13 @@ from support import (
 )
 
 from tirsched import schedules, tir_kernels
+from tirsched._logs.reader import untuned
 from tirsched._measure.checker import Checker
 from tirsched._measure.subjects import subject_for
+from tirsched._plan import plan
 from tirsched._workload import parse_workload
 from tirsched.schedules.attention.problem import Mma, Wgmma
+from tirsched.schedules.core.choice import no_logs
 from tirsched.schedules.products.gemv.problem import Lanes
 
 HOPPER, AMPERE, SPLIT = Wgmma(128, 64, 2), Mma(64, 32, 2, 1, 3), Mma(16, 64, 1, 4, 4, spread=4)
@@ -279,7 +282,9 @@ def test_defaults_neither_spill_nor_serialise(dim, target):
 )
 def test_no_default_with_options_spills(kernel, options, dim, target):
     text = kernel(2048, 2048, f"kv_heads=8,{options}", batch=4, heads=32, dim=dim)
-    assert_builds(planned(parse_workload(text).func(), target))
+    plans = (plan(parse_workload(text).func(), target, one) for one in (no_logs, untuned()))
+    for chosen in {one.choices[0].config: one for one in plans}.values():
+        assert_builds(chosen)
 
 
 @pytest.mark.gpu

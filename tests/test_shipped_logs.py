@@ -6,14 +6,16 @@ from fake_gpu import FakeGpu
 from support import ROOT, assert_builds, one_in
 from tvm.s_tir import meta_schedule as ms
 
+from tirsched._logs.constants import read_constants
 from tirsched._logs.folder import read_manifest
-from tirsched._logs.reader import lookup_in, read_records
+from tirsched._logs.reader import lookup_in, read_records, untuned
 from tirsched._plan import plan
 from tirsched._report import kernels_of
 from tirsched._results import read_rows
 from tirsched._targets import NAMED, target_for
 from tirsched._workload import parse_workload
 from tirsched.schedules._families import rules_with
+from tirsched.schedules.core.calibration import Fit
 from tirsched.schedules.core.log_format import encode
 from tirsched.schedules.core.rule import choose
 
@@ -65,6 +67,17 @@ def test_they_cover_the_measured_rows_and_build_cleanly(name, share):
         assert chosen.choices[0].source.startswith(f"shipped {name}"), text
         if at % SHARES == share:
             assert_builds(chosen)
+
+
+def test_their_calibration_names_real_constants_and_ranks_hopper_kernels_alone():
+    (constants,) = read_constants(SHIPPED / "h100").values()
+    func = parse_workload("attention:batch=3,q_len=1,kv_len=900,heads=8,dim=64").func()
+    for lookup in (lookup_in(None), untuned()):
+        h100, a100 = (
+            plan(func, target_for(name), lookup).choices[0].branch.case.gpu.fit.numbers()
+            for name in NAMED
+        )
+        assert constants and constants.items() <= h100.items() and a100 == Fit().numbers()
 
 
 def test_they_are_small():

@@ -144,7 +144,8 @@ def candidates(problem: Problem, sizes: Sizes, gpu: Gpu) -> list[Config]:
             if config.spread > occupancy(problem, sizes, config, gpu).ctas_per_sm:
                 continue
             spare = MAX_THREAD_REGISTERS - registers(problem, config)
-            if config.spread and config.rows > 64 and spare < ATTENTION.split_margin_registers:
+            is_tight = config.spread or problem.v_width > problem.width
+            if is_tight and config.rows > 64 and spare < ATTENTION.tight_margin_registers:
                 continue
             # With a symbolic batch the count of splits is not known, so splitting stays possible.
             effect = splits(problem, sizes, config, gpu) if problem.batch else config.spread

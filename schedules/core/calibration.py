@@ -234,7 +234,7 @@ class Attention:
     nodes_per_register: int = 4
     most_temporaries: int = 32
     bias_margin_registers: int = 8  # left free by a candidate with a bias
-    split_margin_registers: int = 16  # and by one that splits the keys
+    tight_margin_registers: int = 16  # and by one that splits the keys, or has wider values
     interval_registers: int = 8  # to judge blocks by a mask's condition
 
 
