@@ -75,6 +75,14 @@ def test_the_parts_are_as_many_as_were_quickest(m, n, k, quickest):
     assert planned(tir_kernels.gemm(m=m, n=n, k=k)).choices[0].branch.case.problem.batch in quickest
 
 
+@pytest.mark.parametrize("m, n, k", [(846, 256, 60416), (393, 384, 82944)])
+def test_no_two_clusters_fetch_the_same_large_activations(m, n, k):
+    """On an H100, such kernels take 1.1 to 1.3 times as long."""
+    _, tile = planned(tir_kernels.gemm(m=None, n=n, k=k)).kernel_for([[m, k]])
+    covered = tile.rows * tile.cluster_rows if tile.swap else tile.columns * tile.cluster_columns
+    assert tile.cluster == 1 or covered >= n
+
+
 @pytest.mark.parametrize("m, n, k", [(64, 4096, 14336), (4096, 1024, 4 * K), (64, 64, 4096)])
 def test_enough_tiles_or_a_short_sum_stay_whole(m, n, k):
     assert in_parts(planned(tir_kernels.gemm(m=m, n=n, k=k))) == [False]

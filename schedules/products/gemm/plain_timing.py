@@ -12,13 +12,15 @@ from tirsched.schedules.tiles.shared import ITEM
 from tirsched.tir_kernels._integers import ceil_div
 
 _LEAST_MOVED = wgmma.ROWS / 128 + wgmma.ROWS / 256  # by the largest tile
+_L2_BYTES = 50e6
+_SHORT_SUM = 256  # terms. Up to here, a tile takes as long whether or not its stores are deferred
 
 
 def plain_us(problem: Problem, m: int, config: Wgmma, use: Occupancy, epilogue: float) -> float:
     """`epilogue` is what the user's element-wise work adds to each tile's cycles."""
     chip, fit = use.gpu.fit.chip, use.gpu.fit.plain_gemm
     steps = ceil_div(ceil_div(problem.k, config.depth), config.split)
-    tile = steps * _step_cycles(m, config, use) + _finish_cycles(config, use) + epilogue
+    tile = steps * _step_cycles(m, config, use) + _finish_cycles(problem, config, use) + epilogue
     cores_us = use.waves * tile / chip.cycles_per_us
     if use.waves > 1:  # power then sets the clock, and each operand that is moved takes some
         moved = wgmma.ROWS / config.rows + wgmma.ROWS / config.columns - _LEAST_MOVED
@@ -28,13 +30,14 @@ def plain_us(problem: Problem, m: int, config: Wgmma, use: Occupancy, epilogue: 
     height, width = sides(problem, m, config)
     item_us = use.gpu.memory_us((problem.batch or TYPICAL_BATCH) * ITEM)
     memory_us = (problem.k * (height + width) + height * width) * item_us * fit.traffic
-    tokens, above = (
-        (config.columns, config.cluster_columns)
-        if config.swap
-        else (config.rows, config.cluster_rows)
-    )
-    if tokens * above < m <= use.gpu.fit.gemm.few_rows:
+    extents = config.rows * config.cluster_rows, config.columns * config.cluster_columns
+    (tokens, weights), few = extents[::-1] if config.swap else extents, use.gpu.fit.gemm.few_rows
+    if tokens < m <= few:
         memory_us *= 1 + fit.repeated_weights
+    # Clusters side by side each fetch activations that L2 cannot hold. Single CTAs share the fetch.
+    cold = (problem.batch or 1) * m * problem.k * ITEM > _L2_BYTES
+    if cold and config.cluster > 1 and weights < problem.n <= few:
+        memory_us += m * problem.k * item_us * fit.traffic
     # No loads hide the last wave's stores, so narrower tiles in more waves end sooner.
     ends_us = fit.last_stores * height * width / use.waves * item_us
     ends_us += fit.start_us + fit.cluster_us * (use.cluster > 1)
@@ -63,12 +66,14 @@ def _step_cycles(m: int, config: Wgmma, use: Occupancy) -> float:
     )
 
 
-def _finish_cycles(config: Wgmma, use: Occupancy) -> float:
+def _finish_cycles(problem: Problem, config: Wgmma, use: Occupancy) -> float:
     fit, outputs = use.gpu.fit.plain_gemm, config.rows * config.columns
     bands = config.rows // config.warpgroups // wgmma.ROWS
     storing = outputs / fit.stored_per_cycle
     storing += fit.strip_cycles * bands * len([*strips(config.columns)])
-    cycles = fit.finish_cycles + storing / (use.waves if config.defer else 1)
+    cycles = fit.finish_cycles + storing / (
+        use.waves if config.defer or problem.k <= _SHORT_SUM else 1
+    )
     cycles += fit.odd_store_cycles * outputs * (config.columns % 16 > 0 and not config.swap)
     if config.split > 1:
         cycles += fit.split_cycles * config.split + outputs / fit.reduced_per_cycle
