@@ -9,6 +9,7 @@ from support import A100, H100, both_devices, check, kernel_on, planned, random_
 from tvm import te, topi
 
 from tirsched import tir_kernels, torch_ops
+from tirsched._logs.reader import untuned
 from tirsched._measure.checker import allowed_error, largest_error
 from tirsched._plan import plan
 from tirsched._workload import parse_workload
@@ -44,6 +45,13 @@ def test_each_call_gets_nearly_its_best_and_calls_share_kernels(n, k):
     tiles = {m: chosen.kernel_for([[m, k]])[1] for m in [*COUNTS, 11111, *range(1024, 2048, 5)]}
     assert max(regret(chosen, m, tile, k) for m, tile in tiles.items()) < 1.06
     assert len({tiles[m] for m in range(1024, 2048, 5)}) <= 12
+
+
+@pytest.mark.parametrize("k, defers", [(128, False), (256, False), (1024, True)])
+def test_a_short_sum_stores_at_once(k, defers):
+    """On an H100, deferring its stores costs up to 0.4 us."""
+    _, tile = plan(tir_kernels.gemm(m=None, n=2304, k=k), H100, no_logs).kernel_for([[7412, k]])
+    assert tile.defer == defers
 
 
 def test_ragged_rows_become_the_tiles_columns_unless_an_epilogue_has_inputs():
@@ -100,6 +108,7 @@ def test_a_tiny_product_and_a_large_batch_get_kernels_of_their_own():
 
 ATTENTION = {"heads": 24, "kv_heads": 8, "dim": 128, "batch": None, "q_len": None, "kv_len": None}
 CALLS = [(3, 37, 5009), (53, 93, 93), (65, 60, 60), (4, 2048, 2048), (2, 25, 955), (19, 2, 1844)]
+CALLS += [(1, 1, 700), (1, 9, 2002)]  # each has a kernel of its own
 
 
 def attention_at(chosen, batch, q_len, kv_len):
@@ -118,6 +127,25 @@ def test_attention_comes_near_each_calls_best_with_a_few_kernels():
     assert statistics.geometric_mean(lost) < 1.1
     growing = {attention_at(chosen, 3, length, length) for length in range(33, 5000, 7)}
     assert 1 < len(growing) <= 8
+    assert len({attention_at(chosen, 1, 1, length) for length in range(1, 9000, 23)}) <= 8
+
+
+@pytest.mark.parametrize(
+    "batch, q_len, kv_len, heads, kv_heads, dim, quick",
+    [
+        (89, 141, 141, 14, 2, 64, {"kind": "wgmma", "keys": 80}),
+        (3, 1, 638, 12, 12, 64, {"spread": 0, "cluster": 4}),
+        (1, 9, 2002, 64, 8, 128, {"spread": 0, "cluster": 4}),
+    ],
+)
+def test_a_call_that_the_few_kernels_serve_badly_gets_its_own(
+    batch, q_len, kv_len, heads, kv_heads, dim, quick
+):
+    """On an H100, the best of the few takes at least 1.2 times as long."""
+    func = tir_kernels.attention(**ATTENTION | {"heads": heads, "kv_heads": kv_heads, "dim": dim})
+    shapes = [[batch, q_len, heads, dim], [batch, kv_len, kv_heads, dim]]
+    _, config = plan(func, H100, untuned()).kernel_for(shapes)
+    assert {name: getattr(config, name, None) for name in quick} == quick
 
 
 @pytest.mark.parametrize(
@@ -155,6 +183,13 @@ def test_a_record_and_a_fixed_split_keep_their_kernel_at_all_sizes():
     fixed = plan(tir_kernels.attention(**ATTENTION, split=512), H100, no_logs)
     for chosen in (tuned, fixed):
         assert len({attention_at(chosen, *call) for call in CALLS[:4]}) == 1
+
+
+@both_devices
+@pytest.mark.parametrize("options", ["kv_len=70,causal=1,lse=1", "kv_len=300,mask=1"])
+def test_a_cluster_serves_symbolic_lengths(options, device):
+    text = f"attention:batch=2,q_len=9,heads=4,kv_heads=2,dim=64,{options}"
+    check(device, text, H100, Mma(32, 64, 2, 4, 4, cluster=4), symbolic=True)
 
 
 @pytest.mark.gpu

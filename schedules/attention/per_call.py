@@ -6,21 +6,38 @@ a few of them would leave most SMs idle.
 
 import functools
 import math
+from dataclasses import replace
 
-from tirsched.schedules.attention.candidates import candidates, samples
+from tirsched.schedules.attention.candidates import candidates, fits, samples
 from tirsched.schedules.attention.problem import Config, Problem, Sizes
 from tirsched.schedules.attention.timing import estimate_us
 from tirsched.schedules.core.hardware import Gpu
+from tirsched.tir_kernels._integers import power_of_two, round_up
 
 _MOST_KERNELS = 8
 _LEAST_SAVING = 0.03  # for another kernel than the default
+_OWN_SAVING, _OWN_SAVED_US = 0.08, 1.5  # for one more build, of a kernel outside the few
+_STEPS = 8  # into which the power of two above a size is cut
 
 
 def best_at(problem: Problem, typical: Sizes, sizes: Sizes, gpu: Gpu) -> Config:
     default, *others = _kernels(problem, typical, gpu)
     times = {one: estimate_us(problem, sizes, one, gpu) for one in (default, *others)}
     best = min(times, key=times.__getitem__)
+    # Ranking all candidates is slow, so calls of about the same sizes share a ranking.
+    near = Sizes(*(round_up(size, max(power_of_two(size) // _STEPS, 1)) for size in sizes))
+    own, wanted = _own(problem, near, gpu), max(_OWN_SAVING * times[best], _OWN_SAVED_US)
+    if own and estimate_us(problem, sizes, own, gpu) < times[best] - wanted:
+        return own
     return best if times[best] < (1 - _LEAST_SAVING) * times[default] else default
+
+
+@functools.cache
+def _own(problem: Problem, sizes: Sizes, gpu: Gpu) -> Config | None:
+    """The default of a function with these fixed sizes, as far as it fits symbolic ones."""
+    batch, q_len, kv_len = map(power_of_two, sizes)
+    fixed = replace(problem, batch=batch, q_len=q_len, kv_len=kv_len)
+    return next((one for one in candidates(fixed, sizes, gpu) if fits(problem, one, gpu)), None)
 
 
 @functools.cache
