@@ -26,13 +26,14 @@ def workload(m: int, n: int, k: int) -> str:
 
 
 def table(lookup: Lookup) -> Iterator[str]:
-    yield "| M | N x K | Ours | cuBLAS | DeepGEMM, as published |"
-    yield "|--:|---|--:|--:|--:|"
+    yield "| M | N x K | Ours | cuBLAS | DeepGEMM | as published |"
+    yield "|--:|---|--:|--:|--:|--:|"
     for (n, k), published in PUBLISHED.items():
         for m, theirs in zip(ROWS, published, strict=True):
             row = measure(parse_workload(workload(m, n, k)), lookup)
-            ours, peer = (2 * m * n * k / row[time] / 1e6 for time in ("us", "peer_us"))
-            yield f"| {m} | {n} x {k} | {ours:.0f} | {peer:.0f} | {theirs} |"
+            times = row["us"], *map(row["peers"].get, ("cublas-blockwise", "deepgemm"))
+            rates = (f"{2 * m * n * k / us / 1e6:.0f}" if us else "" for us in times)
+            yield f"| {m} | {n} x {k} | {' | '.join(rates)} | {theirs} |"
 
 
 if __name__ == "__main__":
