@@ -1,7 +1,7 @@
 """A few kernels that together serve all sizes well, where each is built on first use.
 
 The default for symbolic lengths suits long sequences. Short ones would fill little of its tile, and
-a few of them would leave most SMs idle.
+a few of them would leave most SMs idle. A call that all of these kernels serve badly gets its own.
 """
 
 import functools
@@ -12,7 +12,7 @@ from tirsched.schedules.attention.candidates import candidates, fits, samples
 from tirsched.schedules.attention.problem import Config, Problem, Sizes
 from tirsched.schedules.attention.timing import estimate_us
 from tirsched.schedules.core.hardware import Gpu
-from tirsched.tir_kernels._integers import power_of_two, round_up
+from tirsched.tir_kernels._integers import power_of_two, roughly
 
 _MOST_KERNELS = 8
 _LEAST_SAVING = 0.03  # for another kernel than the default
@@ -25,7 +25,7 @@ def best_at(problem: Problem, typical: Sizes, sizes: Sizes, gpu: Gpu) -> Config:
     times = {one: estimate_us(problem, sizes, one, gpu) for one in (default, *others)}
     best = min(times, key=times.__getitem__)
     # Ranking all candidates is slow, so calls of about the same sizes share a ranking.
-    near = Sizes(*(round_up(size, max(power_of_two(size) // _STEPS, 1)) for size in sizes))
+    near = Sizes(*(roughly(size, _STEPS) for size in sizes))
     own, wanted = _own(problem, near, gpu), max(_OWN_SAVING * times[best], _OWN_SAVED_US)
     if own and estimate_us(problem, sizes, own, gpu) < times[best] - wanted:
         return own

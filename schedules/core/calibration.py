@@ -153,6 +153,7 @@ class PlainGemm:
     moving_power: float = 0.12  # and what narrower tiles add to it
     traffic: float = 0.78  # what memory's nominal time counts beside the tensor cores'
     repeated_weights: float = 0.19  # more of that, if a few CTAs each fetch the same cold weights
+    cached_bytes: float = 50e6  # of activations, which L2 holds
     last_stores: float = 0.6
 
     # Each step:
@@ -169,6 +170,7 @@ class PlainGemm:
     # Each tile:
     finish_cycles: int = 420
     stored_per_cycle: int = 14
+    undeferred_sum: int = 256  # terms; up to here, deferring a tile's stores gains nothing
     strip_cycles: int = 154
     odd_store_cycles: float = 0.09
     split_cycles: int = 400

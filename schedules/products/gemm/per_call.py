@@ -9,7 +9,7 @@ from tirsched.schedules.products.gemm.problem import Config, Problem, Wgmma
 from tirsched.schedules.products.gemm.timing import estimate_us
 from tirsched.schedules.tiles.formats.dense import Dense
 from tirsched.schedules.tiles.fragment import BLOCK
-from tirsched.tir_kernels._integers import power_of_two, round_up
+from tirsched.tir_kernels._integers import roughly
 
 _TINY_SUM, _TINY_PRODUCTS = 1024, 1 << 27  # terms of one output, and of all
 _STEPS = (1, 4, 8, 16, 32, 64, 128)  # into which the power of two above a size is cut
@@ -20,8 +20,8 @@ def best_at(problem: Problem, m: int, batch: int, gpu: Gpu) -> Config:
     """That of the roundest sizes whose tile is about as quick, so that calls share kernels."""
     calls = [
         (
-            replace(problem, m=0, batch=problem.batch or _rounded(batch, steps, 1)),
-            _rounded(m, steps, BLOCK),
+            replace(problem, m=0, batch=problem.batch or roughly(batch, steps)),
+            roughly(m, steps, BLOCK),
         )
         for steps in _STEPS
     ]
@@ -29,10 +29,6 @@ def best_at(problem: Problem, m: int, batch: int, gpu: Gpu) -> Config:
     times = [_time_us(*calls[-1], tile, gpu) for tile in tiles]
     allowed = min(times) + max(_LEAST_SAVING * min(times), _LEAST_SAVED_US)
     return next(tile for tile, us in zip(tiles, times, strict=True) if us <= allowed)
-
-
-def _rounded(count: int, steps: int, grain: int) -> int:
-    return round_up(count, max(power_of_two(count) // steps, grain))
 
 
 @functools.cache

@@ -12,8 +12,6 @@ from tirsched.schedules.tiles.shared import ITEM
 from tirsched.tir_kernels._integers import ceil_div
 
 _LEAST_MOVED = wgmma.ROWS / 128 + wgmma.ROWS / 256  # by the largest tile
-_L2_BYTES = 50e6
-_SHORT_SUM = 256  # terms. Up to here, a tile takes as long whether or not its stores are deferred
 
 
 def plain_us(problem: Problem, m: int, config: Wgmma, use: Occupancy, epilogue: float) -> float:
@@ -34,8 +32,8 @@ def plain_us(problem: Problem, m: int, config: Wgmma, use: Occupancy, epilogue: 
     (tokens, weights), few = extents[::-1] if config.swap else extents, use.gpu.fit.gemm.few_rows
     if tokens < m <= few:
         memory_us *= 1 + fit.repeated_weights
-    # Clusters side by side each fetch activations that L2 cannot hold. Single CTAs share the fetch.
-    cold = (problem.batch or 1) * m * problem.k * ITEM > _L2_BYTES
+    # Clusters side by side take as long as if each fetched activations that L2 cannot hold.
+    cold = (problem.batch or 1) * m * problem.k * ITEM > fit.cached_bytes
     if cold and config.cluster > 1 and weights < problem.n <= few:
         memory_us += m * problem.k * item_us * fit.traffic
     # No loads hide the last wave's stores, so narrower tiles in more waves end sooner.
@@ -71,9 +69,8 @@ def _finish_cycles(problem: Problem, config: Wgmma, use: Occupancy) -> float:
     bands = config.rows // config.warpgroups // wgmma.ROWS
     storing = outputs / fit.stored_per_cycle
     storing += fit.strip_cycles * bands * len([*strips(config.columns)])
-    cycles = fit.finish_cycles + storing / (
-        use.waves if config.defer or problem.k <= _SHORT_SUM else 1
-    )
+    hidden = config.defer or problem.k <= fit.undeferred_sum
+    cycles = fit.finish_cycles + storing / (use.waves if hidden else 1)
     cycles += fit.odd_store_cycles * outputs * (config.columns % 16 > 0 and not config.swap)
     if config.split > 1:
         cycles += fit.split_cycles * config.split + outputs / fit.reduced_per_cycle
