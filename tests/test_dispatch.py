@@ -106,6 +106,21 @@ def test_a_tiny_product_and_a_large_batch_get_kernels_of_their_own():
     assert (many.rows if many.swap else many.columns) == 128
 
 
+@pytest.mark.parametrize(
+    ("batch", "m", "n", "k", "quicker"),  # as measured on an H100, behind itself and another
+    [
+        (231, 45, 48, 128, "wgmma"),
+        (1, 337, 2304, 128, "wgmma"),
+        (1, 26, 5120, 16, "mma"),
+        (1, 334, 3072, 16, "mma"),
+    ],
+)
+def test_a_tiny_product_takes_the_quicker_form(batch, m, n, k, quicker):
+    batched = {"batch": None} if batch > 1 else {}
+    chosen = plan(tir_kernels.gemm(m=None, n=n, k=k, **batched), H100, no_logs)
+    assert chosen.kernel_for([[batch] * len(batched) + [m, k]])[1].kind == quicker
+
+
 ATTENTION = {"heads": 24, "kv_heads": 8, "dim": 128, "batch": None, "q_len": None, "kv_len": None}
 CALLS = [(3, 37, 5009), (53, 93, 93), (65, 60, 60), (4, 2048, 2048), (2, 25, 955), (19, 2, 1844)]
 CALLS += [(1, 1, 700), (1, 9, 2002)]  # each has a kernel of its own

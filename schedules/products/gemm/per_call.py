@@ -11,7 +11,8 @@ from tirsched.schedules.tiles.formats.dense import Dense
 from tirsched.schedules.tiles.fragment import BLOCK
 from tirsched.tir_kernels._integers import roughly
 
-_TINY_SUM, _TINY_PRODUCTS = 1024, 1 << 27  # terms of one output, and of all
+# Terms of one output, and of all. Past one step, the Ampere form loses what its quick start gains.
+_TINY_SUM, _TINY_PRODUCTS = 64, 1 << 27
 _STEPS = (1, 4, 8, 16, 32, 64, 128)  # into which the power of two above a size is cut
 _LEAST_SAVING, _LEAST_SAVED_US = 0.025, 0.1  # for one more kernel
 
