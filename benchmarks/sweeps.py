@@ -138,6 +138,6 @@ def rows(given: argparse.Namespace) -> Iterator[dict[str, Any]]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=SWEEPS)
-    parser.add_argument("--seed", type=int, default=8, help="the defaults were not fitted on 8")
+    parser.add_argument("--seed", type=int, default=9, help="the defaults were not fitted on 9")
     parser.add_argument("--rivals", type=int, help="other kernels to time for each shape")
     print_rows(parser, rows)

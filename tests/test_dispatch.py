@@ -111,6 +111,7 @@ def test_a_tiny_product_and_a_large_batch_get_kernels_of_their_own():
     [
         (231, 45, 48, 128, "wgmma"),
         (1, 337, 2304, 128, "wgmma"),
+        (1, 1453, 3072, 16, "wgmma"),
         (1, 26, 5120, 16, "mma"),
         (1, 334, 3072, 16, "mma"),
     ],

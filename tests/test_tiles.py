@@ -7,9 +7,13 @@ from emulator import emulated
 from support import A100, H100, both_devices, both_targets, require_form
 from tvm import tirx
 
+from tirsched import tir_kernels
+from tirsched._plan import plan
+from tirsched.schedules.attention.scheduler import TileScheduler
 from tirsched.schedules.core import blocks, code
 from tirsched.schedules.core import expr as ex
 from tirsched.schedules.core.axes import Axes
+from tirsched.schedules.core.choice import no_logs
 from tirsched.schedules.core.driver import with_host_code
 from tirsched.schedules.core.targets import gpu_for
 from tirsched.schedules.tiles import (
@@ -225,3 +229,21 @@ def test_persistent_ctas_take_each_tile_once_in_bands(device):
     order = run(body, [torch.full((2, 5, 4), -1, dtype=torch.int32)], device, ctas=3)
     assert sorted(order.flatten().tolist()) == list(range(40))
     assert order[0, :4].tolist() == [[0, 2, 4, 6], [1, 3, 5, 7], [14, 12, 10, 8], [15, 13, 11, 9]]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attentions_tiles_run_longest_first_or_else_beside_their_keys(causal, device):
+    func = tir_kernels.attention(batch=5, q_len=150, kv_len=150, heads=20, dim=32, causal=causal)
+    found = plan(func, A100, no_logs).choices[0].branch.case.description
+
+    def body(cta, arena, out):
+        with code.loop(300, "turn") as turn:
+            tile = TileScheduler(found.operands, found.variant, 64, 1).tile(ex.i32(turn))
+            code.assign(out[tile.sequence.b, tile.head_group, (tile.row + 63) // 64], turn)
+
+    order = run(body, [torch.full((5, 20, 3), -1, dtype=torch.int32)], device)
+    assert sorted(order.flatten().tolist()) == list(range(300))
+    if causal:
+        assert order[..., 2].max() < order[..., 1].min()
+    else:  # within one wave
+        assert (order.amax(-1) - order.amin(-1)).max() < gpu_for(A100).sms

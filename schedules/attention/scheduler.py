@@ -22,6 +22,7 @@ from tirsched.tir_kernels._indexing import as_divisor
 from tirsched.tir_kernels._integers import ceil_div, round_up
 
 _SECTION_BYTES = 24 << 20  # of keys and values that are in use at once, and should stay in L2
+_EVEN_SECTION = 32  # streams; short ones' row tiles then run together, and fetch their keys once
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,9 @@ class TileScheduler:
         fitting = tirx.max(ex.i64(_SECTION_BYTES) // key_bytes, 1) * (
             attention.group // self.packed_heads
         )
+        # Large sections serve only to start the longest tiles first.
+        if not self.variant.mask.causal and ex.static(ex.simplify(row_tiles)) != 1:
+            fitting = tirx.min(fitting, _EVEN_SECTION)
         fitting = _dividing(fitting, self.streams)
         sections = code.divide(streams + ex.i32(fitting) - 1, fitting)[0]
         size = code.divide(streams + sections - 1, sections)[0]

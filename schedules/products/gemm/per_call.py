@@ -11,8 +11,8 @@ from tirsched.schedules.tiles.formats.dense import Dense
 from tirsched.schedules.tiles.fragment import BLOCK
 from tirsched.tir_kernels._integers import roughly
 
-# Terms of one output, and of all. Past one step, the Ampere form loses what its quick start gains.
-_TINY_SUM, _TINY_PRODUCTS = 64, 1 << 27
+# Past these, the Ampere form's loads and stores lose what its quick start gains.
+_TINY_SUM, _TINY_OUTPUTS = 64, 1 << 21
 _STEPS = (1, 4, 8, 16, 32, 64, 128)  # into which the power of two above a size is cut
 _LEAST_SAVING, _LEAST_SAVED_US = 0.025, 0.1  # for one more kernel
 
@@ -35,7 +35,7 @@ def best_at(problem: Problem, m: int, batch: int, gpu: Gpu) -> Config:
 @functools.cache
 def _best(problem: Problem, m: int, gpu: Gpu) -> Config:
     is_tiny = isinstance(problem.weights, Dense) and problem.k <= _TINY_SUM
-    is_tiny = is_tiny and problem.batch * m * problem.n * problem.k <= _TINY_PRODUCTS
+    is_tiny = is_tiny and problem.batch * m * problem.n <= _TINY_OUTPUTS
     forms = [problem, *[replace(problem, tma=False)] * is_tiny]
     firsts = (candidates(form, m, gpu)[0] for form in forms)
     best = min(firsts, key=lambda config: _time_us(problem, m, config, gpu))
